@@ -1,0 +1,1 @@
+"""Hands NVIDIA GPUs to Kubernetes pods and virtual machines."""
