@@ -1,0 +1,1 @@
+"""Container Device Interface specs, and the edits that give a container an NVIDIA driver."""

@@ -1,0 +1,139 @@
+"""The container edits that make an NVIDIA driver and its GPUs usable."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from posixpath import basename, dirname
+
+from cdi.driver_files import MULTIARCH_DIR, DriverFiles, Library
+from cdi.root import Root
+from cdi.spec import DeviceNode, Edits, Hook, Mount
+
+# Keeps an NVIDIA container runtime from adding GPUs of its own choosing.
+NO_OTHER_GPUS = Edits(env=("NVIDIA_VISIBLE_DEVICES=void",))
+
+READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
+WRITABLE = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
+
+CONTROL_NODES = (
+    "/dev/nvidiactl",
+    "/dev/nvidia-uvm",
+    "/dev/nvidia-uvm-tools",
+    "/dev/nvidia-modeset",
+)
+SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
+_EXTRAS = {
+    "gdrcopy": ("/dev", "gdrdrv", ()),
+    "gds": ("/dev", r"nvidia-fs\d+", ("/run/udev", "/etc/cufile.json")),
+    "mofed": ("/dev/infiniband", r"uverbs\d+|rdma_cm", ()),
+}
+
+# The loaders of the Debian and of the Red Hat family search these with no cache and no variable.
+_LOADER_DIRS = (MULTIARCH_DIR, "/usr/lib64")
+
+# Names that programs open, whether or not the driver's installer made the link.
+_EXPECTED_LINKS = {
+    "libcuda": ("libcuda.so", "libcuda.so.1"),
+    "libnvidia-opticalflow": ("libnvidia-opticalflow.so",),
+    "libGLX_nvidia": ("libGLX_indirect.so.0",),
+    "libnvidia-allocator": ("gbm/nvidia-drm_gbm.so",),
+    "libnvidia-vulkan-producer": ("libnvidia-vulkan-producer.so",),
+}
+
+
+NEWER_HOOKS = ("enable-cuda-compat", "disable-device-node-modification")
+"""Toolkits before 1.17.8 lack some of these, and fail a container that asks for one."""
+
+
+def driver_edits(files: DriverFiles, hook: str | None, lacking: Collection[str] = ()) -> Edits:
+    """What stays the same for as long as the driver does. `hook` is a path on the host."""
+    libraries = _through_hook(files, hook, lacking) if hook else _without_hook(files)
+    others = (Mount(files.root.on_host(path), to, READ_ONLY) for to, path in files.others.items())
+    return NO_OTHER_GPUS + libraries + Edits(mounts=tuple(others))
+
+
+def shared_edits(driver_root: Root, dev_root: Root) -> Edits:
+    """Control nodes and sockets. They come and go under one driver, so look for them each time."""
+    mounts = []
+    for socket in SOCKETS:
+        if path := driver_root.resolve(socket) or driver_root.resolve(f"/var{socket}"):
+            mounts.append(Mount(driver_root.on_host(path), socket, WRITABLE))
+    return device_nodes(dev_root, CONTROL_NODES) + Edits(mounts=tuple(mounts))
+
+
+def device_nodes(dev_root: Root, paths: Iterable[str]) -> Edits:
+    """Those of the nodes that exist. The container's own copies are open to any user in it."""
+    found = ((path, dev_root.resolve(path)) for path in paths)
+    nodes = (
+        DeviceNode(path, dev_root.on_host(real), file_mode=0o666) for path, real in found if real
+    )
+    return Edits(device_nodes=tuple(nodes))
+
+
+def capability_node(dev_root: Root, major: int, minor: int) -> Edits:
+    """By its numbers, since the host has such a node only once a program has asked for it."""
+    path = f"/dev/nvidia-caps/nvidia-cap{minor}"
+    return Edits(device_nodes=(DeviceNode(path, dev_root.on_host(path), "c", major, minor, 0o444),))
+
+
+def extra_edits(name: str, driver_root: Root, dev_root: Root, host: Root) -> Edits:
+    folder, pattern, files = _EXTRAS[name]
+    edits = Edits()
+    for root in (host, dev_root):  # Some of these modules are the host's, and some the driver's.
+        names = (entry for entry in root.listdir(folder) if re.fullmatch(pattern, entry))
+        if (found := device_nodes(root, (f"{folder}/{entry}" for entry in names))) != Edits():
+            edits = found
+    for path in files if edits != Edits() else ():
+        if owner := next((root for root in (driver_root, host) if root.exists(path)), None):
+            edits += Edits(mounts=(Mount(owner.on_host(path), path, READ_ONLY),))
+    return edits
+
+
+def _links(library: Library) -> list[str]:
+    expected = _EXPECTED_LINKS.get(library.name.partition(".so")[0], ())
+    return sorted({*library.aliases, *expected} - {library.name})
+
+
+def _without_hook(files: DriverFiles) -> Edits:
+    """Nothing can make links or run ldconfig, so mount each name where loaders look anyway."""
+    mounts = (
+        Mount(files.root.on_host(library.path), f"{folder}/{name}", READ_ONLY)
+        for folder in _LOADER_DIRS
+        for library in files.libraries
+        for name in _mounted_names(library)
+    )
+    return Edits(mounts=tuple(mounts))
+
+
+def _mounted_names(library: Library) -> Iterator[str]:
+    prefix = "vdpau/" if library.name.startswith("libvdpau_") else ""
+    return (prefix + name for name in (library.name, *_links(library)))
+
+
+def _through_hook(files: DriverFiles, hook: str, lacking: Collection[str]) -> Edits:
+    program = ("nvidia-ctk", "hook") if basename(hook) == "nvidia-ctk" else ("nvidia-cdi-hook",)
+
+    def call(name: str, flag: str = "", values: Iterable[str] = ()) -> Hook:
+        arguments = (word for value in values for word in (flag, value))
+        args = (*program, name, *arguments)
+        return Hook("createContainer", hook, args, env=("NVIDIA_CTK_DEBUG=false",))
+
+    links = (
+        f"{'../' * name.count('/')}{library.name}::{dirname(library.path)}/{name}"
+        for library in files.libraries
+        for name in _links(library)
+    )
+    folders = dict.fromkeys(dirname(library.path) for library in files.libraries)
+    hooks = (
+        call("create-symlinks", "--link", links),
+        call("enable-cuda-compat", "--host-driver-version", [files.version]),
+        call("update-ldcache", "--folder", folders),
+        call("disable-device-node-modification"),
+    )
+    return Edits(
+        env=(f"NVIDIA_CTK_LIBCUDA_DIR={dirname(files.nvml)}",),
+        mounts=tuple(
+            Mount(files.root.on_host(library.path), library.path, READ_ONLY)
+            for library in files.libraries
+        ),
+        hooks=tuple(entry for entry in hooks if entry.args[len(program)] not in lacking),
+    )
