@@ -1,0 +1,3 @@
+"""Plain values and the rules about them. Nothing here does I/O."""
+
+DRIVER_NAME = "gpu.nvidia.com"

@@ -1,0 +1,177 @@
+"""Devices as a cluster sees them. Names, attributes and capacities match NVIDIA's Go driver."""
+
+import re
+import uuid
+from enum import StrEnum
+from functools import cache
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from plugin.model.gpu import NVIDIA_VENDOR, Card, Facts
+from plugin.model.mig import Placement
+from plugin.model.quantity import MIB
+
+MAX_ATTRIBUTE_BYTES = 64
+
+
+class DeviceType(StrEnum):
+    GPU = "gpu"
+    MIG = "mig"
+    VFIO = "vfio"
+
+
+class Version(Struct, frozen=True):
+    """An attribute that selectors compare as a semantic version."""
+
+    text: str
+
+
+Attribute = bool | int | str | Version
+
+
+class Range(Struct, frozen=True):
+    """How much of a capacity one claim may ask for, and what it gets if it does not ask."""
+
+    default: int
+    least: int
+    step: int
+
+
+class CounterSet(Struct, frozen=True):
+    """What the overlapping devices of one GPU draw on."""
+
+    name: str
+    counters: dict[str, int]
+
+
+class Taint(Struct, frozen=True):
+    key: str
+    value: str
+    time: str
+
+
+class Device(Struct, frozen=True):
+    name: str
+    type: DeviceType
+    address: str
+    attributes: dict[str, Attribute]
+    capacity: dict[str, int]
+    placement: Placement | None = None
+    exists: bool = True
+    """False if it takes a change to the GPU to make it."""
+    counter_set: CounterSet | None = None
+    consumes: dict[str, int] = {}
+    shares: dict[str, Range] | None = None
+    """By capacity, if several claims may have it at once."""
+    taint: Taint | None = None
+
+
+def to_version(raw: str | None) -> Version | None:
+    """`550.127.08` as 550.127.8 and `580.142` as 580.142.0; None if semver cannot say it."""
+    if raw is None or not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){0,2}", raw):
+        return None
+    parts = [*map(int, raw.split(".")), 0, 0]
+    return Version(".".join(map(str, parts[:3])))
+
+
+@cache
+def vfio_uuid(address: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_DNS, address))
+
+
+def gpu_device(
+    name: str, card: Card, facts: Facts, *, switchable: bool = False, nvlink: str | None = None
+) -> Device:
+    attributes = _nvml_attributes(facts) | {"uuid": facts.uuid, "nvlinkDomain": nvlink}
+    attributes["passthroughCapable"] = switchable or None
+    return _device(name, DeviceType.GPU, card, attributes, {"memory": facts.memory or None})
+
+
+def mig_device(
+    parent: str, card: Card, facts: Facts, placement: Placement, uuid: str | None
+) -> Device:
+    profile = facts.mig.profile(placement)
+    label = re.sub("[^a-z0-9-]", "", profile.name.lower().replace("+", "-"))
+    name = f"{parent}-mig-{label}-{profile.id}-{placement.start}"
+    attributes = _nvml_attributes(facts)
+    attributes |= {"uuid": uuid, "parentUUID": facts.uuid, "profile": profile.name}
+    device = _device(name, DeviceType.MIG, card, attributes, dict(profile.capacity))
+    return replace(device, placement=placement)
+
+
+def shared(device: Device, mode: str) -> Device:
+    """`mode` is `memory`, `unlimited` or a number of shares. Nothing enforces them on the GPU."""
+    capacity, ranges = dict(device.capacity), {}
+    if memory := capacity.pop("memory", 0) // MIB * MIB:
+        capacity["memory"] = memory
+        ranges["memory"] = Range(memory, MIB, MIB) if mode == "memory" else Range(0, 0, MIB)
+    elif mode == "memory":
+        return device
+    # A capacity with no policy goes whole to the first claim, which would leave none to share.
+    ranges |= {name: Range(0, 0, 0) for name in capacity if name != "memory"}
+    if mode.isdecimal():
+        capacity["shares"], ranges["shares"] = int(mode), Range(1, 1, 1)
+    return replace(device, capacity=capacity, shares=ranges)
+
+
+def vfio_device(name: str, card: Card, *, iommufd: bool) -> Device:
+    attributes: dict[str, Attribute | None] = {
+        "uuid": vfio_uuid(card.address),
+        "productName": card.product or f"NVIDIA device {card.device_id:04x}",
+        "vendorID": f"{NVIDIA_VENDOR:#06x}",
+        "deviceID": f"{card.device_id:#06x}",
+        "iommuFDEnabled": iommufd,
+    }
+    capacity = {"addressableMemory": card.addressable_memory}
+    return _device(name, DeviceType.VFIO, card, attributes, capacity)
+
+
+def _nvml_attributes(facts: Facts) -> dict[str, Attribute | None]:
+    return {
+        "productName": facts.product,
+        "brand": facts.brand,
+        "architecture": facts.architecture,
+        "cudaComputeCapability": to_version(facts.compute_capability),
+        "driverVersion": to_version(facts.driver_version),
+        "cudaDriverVersion": to_version(facts.cuda_version),
+        "addressingMode": facts.addressing_mode,
+    }
+
+
+def _device(
+    name: str,
+    kind: DeviceType,
+    card: Card,
+    attributes: dict[str, Attribute | None],
+    capacity: dict[str, int | None],
+) -> Device:
+    attributes = attributes | {
+        "type": kind.value,
+        "resource.kubernetes.io/pciBusID": card.address,
+        "resource.kubernetes.io/pcieRoot": card.pcie_root,
+        "resource.kubernetes.io/numaNode": card.numa_node,
+    }
+    return Device(
+        name,
+        kind,
+        card.address,
+        {key: _fitted(value) for key, value in attributes.items() if value is not None},
+        {key: value for key, value in capacity.items() if value is not None},
+    )
+
+
+def _fitted(value: Attribute) -> Attribute:
+    """One string over the limit would have the whole slice rejected."""
+    if isinstance(value, str):
+        return value.encode()[:MAX_ATTRIBUTE_BYTES].decode(errors="ignore")
+    return value
+
+
+def encode_attributes(device: Device) -> dict[str, dict[str, bool | int | str]]:
+    """Attributes in the Kubernetes API's form."""
+    kinds = {bool: "bool", int: "int", str: "string"}
+    return {
+        name: {"version": value.text} if isinstance(value, Version) else {kinds[type(value)]: value}
+        for name, value in device.attributes.items()
+    }

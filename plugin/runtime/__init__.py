@@ -1,0 +1,1 @@
+"""What every layer needs of the process: deadlines, threads, logs and status."""
