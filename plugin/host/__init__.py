@@ -1,0 +1,1 @@
+"""The machine: sysfs, NVML, the driver's files and our own state on disk."""

@@ -1,0 +1,102 @@
+"""Writes to the PCI driver core, one write at a time for each GPU."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from plugin.host.children import StillRunning, run_child
+from plugin.model.errors import PluginError
+from plugin.runtime import metrics
+from plugin.runtime.timing import Deadline
+
+
+class Binder:
+    """Acts on the functions of one GPU's card.
+
+    A write that timed out still lands later, and until then the driver link lies. So each write's
+    child inherits a lock on the GPU's marker file. While that child lives, nobody starts another
+    write: not we, and not a successor, even one in another PID namespace.
+    """
+
+    def __init__(
+        self, sysfs: Path, markers: Path, timeout: float, address: str, deadline: Deadline
+    ) -> None:
+        self._pci = sysfs / "bus/pci"
+        self._marker = markers / address
+        self._timeout = timeout
+        self._deadline = deadline
+
+    def require_idle(self) -> None:
+        with self._lock():
+            pass
+
+    def override(self, address: str) -> str | None:
+        """Even this read blocks, on some kernels, while the device hangs for someone else."""
+        path = self._pci / "devices" / address / "driver_override"
+        text = self._run(f"the read of driver_override of {address}", "cat", path).strip()
+        return None if text in ("(null)", "") else text
+
+    def set_override(self, address: str, driver: str | None) -> None:
+        # Only a newline clears it. "(null)" would be taken for a driver's name.
+        path = self._pci / "devices" / address / "driver_override"
+        self._run(f"the write to driver_override of {address}", "tee", path, driver or "")
+
+    def unbind(self, address: str, driver: str) -> None:
+        path = self._pci / "drivers" / driver / "unbind"
+        with _measured("unbind"):
+            self._run(f"the unbind of {address} from {driver}", "tee", path, address)
+
+    def bind(self, address: str, driver: str) -> None:
+        """By name, because `drivers_probe` reports success whatever comes of it."""
+        path = self._pci / "drivers" / driver / "bind"
+        with _measured("bind"):
+            self._run(f"the bind of {address} to {driver}", "tee", path, address)
+
+    def run(
+        self, what: str, argv: Sequence[str], stdin: str = "", env: Mapping[str, str] | None = None
+    ) -> str:
+        """Run a program that acts on the GPU, under the same rule as a write."""
+        deadline = Deadline(min(self._timeout, self._deadline.remaining))
+        with self._lock() as lock:
+            os.ftruncate(lock, 0)
+            os.write(lock, what.encode())
+            return run_child(what, argv, deadline, stdin=stdin, keep=[lock], env=env)
+
+    def _run(self, what: str, program: str, path: Path, line: str = "") -> str:
+        return self.run(what, [program, str(path)], f"{line}\n")
+
+    @contextmanager
+    def _lock(self) -> Iterator[int]:
+        try:
+            self._marker.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._marker, "ab") as marker:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                left_to_child = False
+                try:
+                    yield marker.fileno()
+                except StillRunning:
+                    left_to_child = True
+                    raise
+                finally:
+                    # Closing is not enough: a child that another thread is starting has a copy.
+                    if not left_to_child:
+                        fcntl.flock(marker, fcntl.LOCK_UN)
+        except BlockingIOError:
+            what = self._marker.read_text() or "a write"
+            raise StillRunning(f"{what} has not returned") from None
+        except OSError as error:
+            raise PluginError(f"cannot use {self._marker}: {error.strerror}") from error
+
+
+@contextmanager
+def _measured(operation: str) -> Iterator[None]:
+    try:
+        with metrics.rebind_duration.labels(operation).time():
+            yield
+    except PluginError as error:
+        result = "hung" if isinstance(error, StillRunning) else "failed"
+        metrics.rebinds.labels(operation, result).inc()
+        raise
+    metrics.rebinds.labels(operation, "done").inc()

@@ -1,0 +1,170 @@
+"""Follows the NVIDIA driver as it arrives, is replaced and goes away."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from posixpath import dirname
+
+from cdi.driver_files import NVML, DriverFiles, library_dirs, scan_driver
+from cdi.nvidia import NEWER_HOOKS, SOCKETS, driver_edits, shared_edits
+from cdi.root import Root
+from cdi.spec import Edits
+from plugin.host.sysfs import Sysfs
+
+AUTO = "auto"
+_USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
+_USUAL_HOOKS = ("/usr/local/nvidia/toolkit/nvidia-cdi-hook", "/usr/bin/nvidia-cdi-hook")
+
+Stamp = tuple[int, int, int] | None
+
+
+def stamp(path: str) -> Stamp:
+    """Differs once a file has been changed or replaced, or a folder's entries have."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino, found.st_ctime_ns
+
+
+@dataclass(frozen=True)
+class DriverSettings:
+    root: str
+    """As the host sees it, or AUTO."""
+    mount: str
+    """Where our container has that root mounted, if it does."""
+    dev_root: str = ""
+    library_dirs: tuple[str, ...] = ()
+    hook: str = ""
+    spare_hook: str = ""
+    """One of our own on the host, for a host that has none."""
+    disabled_hooks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Driver:
+    files: DriverFiles
+    dev_root: Root
+    edits: Edits
+    nvml_stamp: Stamp
+    shared: Edits = field(default_factory=Edits)
+
+    @property
+    def nvml_library(self) -> str:
+        return self.files.root.in_view(self.files.nvml)
+
+
+class DriverFinder:
+    def __init__(self, settings: DriverSettings, host: Root, sysfs: Sysfs) -> None:
+        self._settings = settings
+        self._host = host
+        self._sysfs = sysfs
+        self._mount_may_be_stale = False
+        self._driver: Driver | None = None
+        self._watched: list[str] = []
+        self._fingerprint: object = None
+        self._seen: tuple[Driver | None, list[Stamp]] = None, []
+
+    def configure(self, settings: DriverSettings) -> None:
+        self._settings = settings
+
+    def current(self) -> Driver | None:
+        """The driver as it is now. Its files are scanned again only after they have changed."""
+        fingerprint = self._take_fingerprint()
+        if self._driver is None or fingerprint != self._fingerprint:
+            self._driver = self._find()
+            # If the set of paths changed, this differs next time and earns one more scan, which
+            # catches whatever an installer wrote during this one.
+            self._fingerprint = fingerprint
+        if driver := self._driver:
+            stamps = self._stamps(driver)
+            shared = shared_edits(driver.files.root, driver.dev_root)
+            self._driver = driver if shared == driver.shared else replace(driver, shared=shared)
+            self._seen = self._driver, stamps
+        return self._driver
+
+    def is_unchanged(self, driver: Driver | None) -> bool:
+        """Much quicker than `current`, and safe to call beside it."""
+        seen, stamps = self._seen
+        return driver is not None and driver == seen and self._stamps(driver) == stamps
+
+    def watched_paths(self) -> list[str]:
+        """Where a change would mean that the driver has come or gone."""
+        if driver := self._driver:
+            return [driver.nvml_library]
+        return [self._host.in_view(root) for root in self._roots()]
+
+    def where_searched(self) -> str:
+        roots = ", ".join(f"{root.host} (seen at {root.view})" for root in self._candidates())
+        folders = ", ".join(library_dirs(self._host, self._settings.library_dirs))
+        return (
+            f"no {NVML} under {roots or ', '.join(self._roots())} in {folders}; install the "
+            "driver, or set --nvidia-driver-root or --driver-library-path"
+        )
+
+    def _stamps(self, driver: Driver) -> list[Stamp]:
+        """Of NVML, and of the folders in which files, nodes, sockets and hooks come and go."""
+        sockets = (f"{prefix}{dirname(path)}" for prefix in ("", "/var") for path in SOCKETS)
+        paths = (
+            driver.nvml_library,
+            driver.dev_root.in_view("/dev"),
+            *map(driver.files.root.in_view, (*driver.files.folders, *sockets)),
+            *(self._host.in_view(dirname(hook)) for hook in _USUAL_HOOKS),
+        )
+        return list(map(stamp, paths))
+
+    def _take_fingerprint(self) -> object:
+        return self._settings, self._sysfs.module_version(), [stamp(path) for path in self._watched]
+
+    def _roots(self) -> tuple[str, ...]:
+        return _USUAL_ROOTS if self._settings.root == AUTO else (self._settings.root,)
+
+    def _candidates(self) -> Iterator[Root]:
+        settings = self._settings
+        mounted = settings.root != AUTO and os.path.isdir(settings.mount)
+        # A mount of the driver root itself stays pinned to the old tree when the driver is
+        # replaced, so the way through the host's root comes first, if we have one.
+        if self._host.view != "/" or not mounted:
+            yield from filter(None, map(self._host.below, self._roots()))
+        if mounted and not self._mount_may_be_stale:
+            yield Root(settings.root, settings.mount)
+
+    def _find(self) -> Driver | None:
+        scans = (scan_driver(root, self._settings.library_dirs) for root in self._candidates())
+        module = self._sysfs.module_version()
+        # Libraries left over from another installation lose to those that fit the module.
+        files = min(filter(None, scans), key=lambda files: files.version != module, default=None)
+        if files is None:
+            return None
+        self._mount_may_be_stale |= files.root.view != self._settings.mount
+        library = files.root.in_view(files.nvml)
+        self._watched = [
+            library,
+            files.root.in_view("/dev"),
+            *map(files.root.in_view, files.folders),
+            *(self._host.in_view(dirname(hook)) for hook in _USUAL_HOOKS),
+            *(self._host.in_view(f"{root}/usr") for root in self._roots()),
+        ]
+        edits = driver_edits(files, *self._hook())
+        return Driver(files, self._dev_root(files.root), edits, stamp(library))
+
+    def _dev_root(self, driver_root: Root) -> Root:
+        """A driver container has its own /dev. Any other driver uses the host's."""
+        if given := self._settings.dev_root:
+            if given == self._settings.root:
+                return driver_root
+            return self._host.below(given) or self._host
+        return driver_root if driver_root.exists("/dev/nvidiactl") else self._host
+
+    def _hook(self) -> tuple[str | None, list[str]]:
+        """The hook's path on the host, and the subcommands that its binary does not name."""
+        given, disabled = self._settings.hook, list(self._settings.disabled_hooks)
+        path = given or next(filter(self._host.exists, _USUAL_HOOKS), None)
+        if "all" in disabled:
+            return None, []
+        if path is None:
+            return self._settings.spare_hook or None, disabled
+        program = self._host.read(path)
+        is_binary = program.startswith(b"\x7fELF")
+        lacking = [name for name in NEWER_HOOKS if is_binary and name.encode() not in program]
+        return given or self._host.on_host(path), lacking + disabled

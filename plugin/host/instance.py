@@ -1,0 +1,64 @@
+"""Lets one daemon at a time own a node's state."""
+
+import fcntl
+import os
+import socket
+import threading
+from pathlib import Path
+
+from plugin.model.errors import PluginError
+from plugin.runtime.status import Problem, Status
+
+CONTROL_SOCKET = "ctl.sock"
+_POLL_SECONDS = 0.1
+
+
+def is_served(path: Path) -> bool:
+    """Whether a live process listens on a Unix socket."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        try:
+            client.connect(str(path))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)  # Its queue is full.
+    return True
+
+
+class InstanceLock:
+    """Held until the process ends, however it ends. No child inherits it."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._path = data_dir / "daemon.lock"
+        try:
+            data_dir.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise PluginError(
+                f"cannot use {data_dir}: {error.strerror}; run as root, or set "
+                "--kubelet-plugins-directory-path"
+            ) from error
+
+    def try_acquire(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def acquire(self, status: Status, stopping: threading.Event) -> bool:
+        """Wait for our turn. False if we were told to stop first."""
+        while problem := self._obstacle():
+            status.report("instance", problem)
+            if stopping.wait(_POLL_SECONDS):
+                return False
+        status.report("instance")
+        return True
+
+    def _obstacle(self) -> Problem | None:
+        if not self.try_acquire():
+            message = f"another gpu-dra holds {self._path}; waiting for it to exit"
+            return Problem("AnotherInstance", message, blocking=True)
+        if is_served(rival := self._path.with_name("dra.sock")):
+            message = f"another plugin is serving on {rival}; stop it, and we will take over"
+            return Problem("RivalPlugin", message, blocking=True)
+        return None

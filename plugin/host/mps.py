@@ -1,0 +1,77 @@
+"""An MPS control daemon's folder, which the plugin and the daemon's keeper share.
+
+The plugin asks for a daemon by writing `order.json`, and for its end by deleting that. The keeper
+holds `lock` for as long as it lives, and answers in `status`.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from cdi.driver_files import DriverFiles
+from plugin.host.tools import Tools
+from plugin.runtime.timing import Deadline
+
+CONTROL = "nvidia-cuda-mps-control"
+READY = "ready"
+_LONGEST_FOLDER = 64  # Of a socket's 107 bytes, the rest are for the daemon's own names.
+
+
+class Order(Struct, frozen=True):
+    driver_root: str
+    """As the keeper sees it."""
+    library_dir: str
+    uuids: tuple[str, ...]
+    commands: tuple[str, ...]
+    multi_user: bool
+
+
+class MpsFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.order, self.status, self.lock = path / "order.json", path / "status", path / "lock"
+        self.pipe, self.log, self.shm = path / "pipe", path / "log", path / "shm"
+
+    def said(self) -> str:
+        """READY, the daemon's error, or nothing yet."""
+        with suppress(OSError):
+            return self.status.read_text(errors="replace")
+        return ""
+
+    def has_keeper(self) -> bool:
+        with suppress(FileNotFoundError), open(self.lock) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        return False
+
+    @contextmanager
+    def environment(self) -> Iterator[dict[str, str]]:
+        """A folder too deep for sockets is reached through a descriptor.
+
+        That is the last resort: a server runs as its client's user, and only root may go that way.
+        """
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            short = str(self.path)
+            if len(os.fsencode(short)) > _LONGEST_FOLDER:
+                short = f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
+            yield {
+                "CUDA_MPS_PIPE_DIRECTORY": f"{short}/pipe",
+                "CUDA_MPS_LOG_DIRECTORY": f"{short}/log",
+            }
+        finally:
+            os.close(descriptor)
+
+    def tell(self, tools: Tools, files: DriverFiles, command: str, deadline: Deadline) -> str:
+        with self.environment() as env:
+            return tools.run(files, [CONTROL], deadline, f"{command}\n", env)
+
+    def ping(self, tools: Tools, files: DriverFiles, deadline: Deadline) -> None:
+        self.tell(tools, files, "get_default_active_thread_percentage", deadline)

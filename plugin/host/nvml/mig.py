@@ -1,0 +1,159 @@
+"""The worker's MIG calls."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml
+
+Handle = Any
+Json = dict[str, Any]
+
+_ROOM = 16  # More placements, or instances of one profile, than any GPU has.
+_ABSENT = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_NOT_FOUND,
+)
+_CAPACITY = {
+    "multiprocessors": "multiprocessorCount",
+    "copyEngines": "copyEngineCount",
+    "decoders": "decoderCount",
+    "encoders": "encoderCount",
+    "jpegEngines": "jpegCount",
+    "ofaEngines": "ofaCount",
+}
+
+
+def describe_mig(gpu: Handle) -> Json:
+    """The fields of `Mig`. A guess could offer a divided GPU whole, so failures are raised."""
+    if (modes := _if_any(pynvml.nvmlDeviceGetMigMode, gpu)) is None:
+        return {}
+    enabled, pending = map(bool, modes)
+    try:
+        profiles = list(_profiles(gpu))
+    except pynvml.NVMLError as error:
+        if enabled or error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+            raise
+        profiles = []  # Placements are for privileged callers, and a whole GPU needs none.
+    devices = dict(_devices(gpu)) if enabled else {}
+    instances = [
+        {"placement": placement, "gi": gi, **devices.get(gi, {})}
+        for profile in (profiles if enabled else [])
+        for _, gi, placement in _instances(gpu, profile["id"])
+    ]
+    instances.sort(key=lambda instance: instance["placement"]["start"])
+    return {"enabled": enabled, "pending": pending, "profiles": profiles, "instances": instances}
+
+
+def set_mig_mode(gpu: Handle, enabled: bool) -> str:
+    """Why the mode is not yet as asked, or empty."""
+    if pynvml.nvmlDeviceGetMigMode(gpu) != [enabled, enabled]:
+        status = pynvml.nvmlDeviceSetMigMode(gpu, int(enabled))
+        if pynvml.nvmlDeviceGetMigMode(gpu)[0] != enabled:
+            return str(pynvml.NVMLError(status or pynvml.NVML_ERROR_RESET_REQUIRED))
+    return ""
+
+
+def create_partition(gpu: Handle, placement: Json) -> int:
+    """Make whichever of the GPU instance and its compute instance is missing. Gives the id."""
+    instance = _instance_at(gpu, placement)
+    if instance is None:
+        place = pynvml.c_nvmlGpuInstancePlacement_t(placement["start"], placement["size"])
+        instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
+            gpu, placement["profile"], ctypes.byref(place)
+        )
+    if not _compute_instances(instance):
+        whole = max(
+            _compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount)
+        )
+        pynvml.nvmlGpuInstanceCreateComputeInstance(instance, whole.id)
+    return int(pynvml.nvmlGpuInstanceGetInfo(instance).id)
+
+
+def destroy_partition(gpu: Handle, placement: Json, gi: int | None) -> None:
+    """An instance with another id is someone else's."""
+    instance = _instance_at(gpu, placement)
+    if instance is not None and gi in (None, pynvml.nvmlGpuInstanceGetInfo(instance).id):
+        for compute_instance in _compute_instances(instance):
+            pynvml.nvmlComputeInstanceDestroy(compute_instance)
+        pynvml.nvmlGpuInstanceDestroy(instance)
+
+
+def _instance_at(gpu: Handle, placement: Json) -> Handle | None:
+    found = _instances(gpu, placement["profile"])
+    return next((handle for handle, _, place in found if place == placement), None)
+
+
+def _compute_profiles(instance: Handle) -> list[Any]:
+    query, shared = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, 0
+    numbers = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
+    return [info for number in numbers if (info := _if_any(query, instance, number, shared))]
+
+
+def _compute_instances(instance: Handle) -> list[Handle]:
+    query, kind = pynvml.nvmlGpuInstanceGetComputeInstances, pynvml.c_nvmlComputeInstance_t
+    return [h for p in _compute_profiles(instance) for h in _listed(query, instance, p.id, kind)]
+
+
+def _if_any(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def _listed(query: Callable[..., Any], owner: Handle, profile: int, kind: Any) -> list[Any]:
+    items, count = (kind * _ROOM)(), ctypes.c_uint(_ROOM)
+    return (
+        list(items[: count.value])
+        if _if_any(query, owner, profile, items, ctypes.byref(count)) is not None
+        else []
+    )
+
+
+def _profiles(gpu: Handle) -> Iterator[Json]:
+    for number in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
+        info = _if_any(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, number)
+        query, kind = (
+            pynvml.nvmlDeviceGetGpuInstancePossiblePlacements,
+            pynvml.c_nvmlGpuInstancePlacement_t,
+        )
+        if info and (places := _listed(query, gpu, info.id, kind)):
+            capacity = {name: getattr(info, field) for name, field in _CAPACITY.items()}
+            yield {
+                "id": info.id,
+                "name": info.name.removeprefix("MIG "),
+                "size": places[0].size,
+                "starts": sorted(place.start for place in places),
+                "capacity": {"memory": info.memorySizeMB << 20, **capacity},
+            }
+
+
+def _instances(gpu: Handle, profile: int) -> Iterator[tuple[Handle, int, Json]]:
+    for handle in _listed(
+        pynvml.nvmlDeviceGetGpuInstances, gpu, profile, pynvml.c_nvmlGpuInstance_t
+    ):
+        info = pynvml.nvmlGpuInstanceGetInfo(handle)
+        place = info.placement
+        yield handle, info.id, {"profile": profile, "start": place.start, "size": place.size}
+
+
+def _devices(gpu: Handle) -> Iterator[tuple[int, Json]]:
+    """The compute instances that span their GPU instance, by the id of that."""
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+        if (device := _if_any(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)) is None:
+            continue
+        shape = pynvml.nvmlDeviceGetAttributes(device)
+        if shape.computeInstanceSliceCount == shape.gpuInstanceSliceCount:
+            ci, uuid = (
+                pynvml.nvmlDeviceGetComputeInstanceId(device),
+                pynvml.nvmlDeviceGetUUID(device),
+            )
+            yield (
+                pynvml.nvmlDeviceGetGpuInstanceId(device),
+                {"ci": ci, "uuid": uuid, "index": index},
+            )

@@ -1,0 +1,146 @@
+"""The host's /proc: its boot id, MIG capabilities, and who has a device open."""
+
+import ctypes
+import os
+import re
+import stat
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from cdi.root import Root
+from plugin.model.errors import PluginError, Unavailable
+
+INVISIBLE = (
+    "the host's processes are not visible, so we cannot tell who uses it; run privileged, with "
+    "hostPID or with the host's / at --host-root"
+)
+
+_PF_KTHREAD = 0x200000
+_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE = -100, 0x4000, 0x101
+_libc = ctypes.CDLL(None, use_errno=True)
+
+FileId = tuple[int, ...]
+
+
+def file_id(path: str) -> FileId | None:
+    """A device's number, which is the same through every node and in every container.
+
+    Anything else is known by its inode. A plain stat() would hang on a file of a dead NFS server.
+    """
+    answer = ctypes.create_string_buffer(256)
+    if _libc.statx(
+        _AT_FDCWD, os.fsencode(path), _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE, answer
+    ):
+        return None
+    mode, inode, *numbers = struct.unpack_from("=28xH2xQ88x4I", answer)
+    return tuple(numbers[:2]) if stat.S_ISCHR(mode) else (*numbers[2:], inode)
+
+
+class Holder(Struct, frozen=True):
+    pid: int
+    name: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"process {self.pid} ({self.name}) has {self.path} open"
+
+
+class Proc:
+    def __init__(self, host: Root) -> None:
+        # Under the host's root it is the host's own procfs, whatever our PID namespace.
+        self._root = Path(host.in_view("/proc") if host.exists("/proc/sys") else "/proc")
+
+    def boot_id(self) -> str:
+        return (self._root / "sys/kernel/random/boot_id").read_text().strip()
+
+    def mig_layout(self, minor: int) -> frozenset[tuple[str, int]]:
+        """Changes when MIG instances come or go, and can be read without opening the GPU."""
+        folder, found = self._mig_folder(minor), set()
+        with suppress(OSError):
+            for gi in os.listdir(folder):
+                for entry in os.scandir(f"{folder}/{gi}"):
+                    found.add((entry.path, entry.stat().st_ctime_ns))
+        return frozenset(found)
+
+    def mig_capabilities(self, minor: int, gi: int, ci: int) -> list[tuple[int, int]]:
+        """The numbers of the two devices that grant access to an instance."""
+        try:
+            major = _field(self._root / "devices", r"(\d{1,9}) nvidia-caps")
+            files = (
+                Path(self._mig_folder(minor), f"gi{gi}", part, "access") for part in ("", f"ci{ci}")
+            )
+            return [(major, _field(file, r"DeviceFileMinor: (\d{1,9})")) for file in files]
+        except OSError as error:
+            raise Unavailable(f"cannot read {error.filename}: {error.strerror}") from error
+
+    def _mig_folder(self, minor: int) -> str:
+        return f"{self._root}/driver/nvidia/capabilities/gpu{minor}/mig"
+
+    def sees_host(self) -> bool:
+        """Kernel threads show only in the host's PID namespace, where the first has PID 2."""
+        try:
+            flags = int((self._root / "2/stat").read_bytes().rpartition(b")")[2].split()[6])
+        except (OSError, IndexError, ValueError):
+            return False
+        return bool(flags & _PF_KTHREAD)
+
+    def running_pods(self) -> set[str] | None:
+        """The UIDs of the pods that have a process, by their cgroups; None if we cannot tell."""
+        if not self.sees_host():
+            return None
+        uids: set[str] = set()
+        for pid in filter(str.isdecimal, os.listdir(self._root)):
+            try:
+                cgroups = (self._root / pid / "cgroup").read_text(errors="replace")
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+            except OSError:
+                return None
+            uids.update(re.findall(r"pod([0-9a-f-]{36})", cgroups.replace("_", "-")))
+        return uids
+
+    def holders(self, files: Collection[FileId]) -> list[Holder]:
+        """Raises rather than give an answer that may be incomplete."""
+        if not self.sees_host():
+            raise PluginError(INVISIBLE)
+        pids = sorted(int(name) for name in os.listdir(self._root) if name.isdecimal())
+        try:
+            return list(
+                dict.fromkeys(holder for pid in pids for holder in self._open_by(pid, files))
+            )
+        except PermissionError as error:
+            raise PluginError(INVISIBLE) from error
+
+    def _open_by(self, pid: int, files: Collection[FileId]) -> Iterator[Holder]:
+        folder = f"{self._root}/{pid}"
+        try:
+            descriptors = os.listdir(f"{folder}/fd")
+            if descriptors:  # Following the links takes more rights than listing them.
+                _require_rights(f"{folder}/fd/{descriptors[0]}")
+        except (FileNotFoundError, ProcessLookupError):
+            return
+        for descriptor in descriptors:
+            link = f"{folder}/fd/{descriptor}"
+            if file_id(link) in files:
+                with suppress(OSError):  # Closed meanwhile.
+                    name = Path(folder, "comm").read_text(errors="replace").strip()
+                    yield Holder(pid, name, os.readlink(os.fsencode(link)).decode(errors="replace"))
+
+
+def _field(file: Path, line: str) -> int:
+    text = file.read_text(errors="replace")
+    if (match := re.search(rf"^ *{line}$", text, re.MULTILINE)) is None:
+        raise PluginError("the driver has no nvidia-caps devices, which MIG needs; upgrade it")
+    return int(match[1])
+
+
+def _require_rights(link: str) -> None:
+    try:
+        os.readlink(link)
+    except OSError as error:
+        if isinstance(error, PermissionError):
+            raise
