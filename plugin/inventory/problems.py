@@ -1,0 +1,87 @@
+"""What a snapshot means for the node's status."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from cdi.root import Root
+from plugin.host.nvml.client import NvmlError
+from plugin.inventory.snapshot import Gpu, Snapshot
+from plugin.model.gpu import NVIDIA_DRIVER, is_vfio_driver
+from plugin.model.iommu import NO_IOMMU
+from plugin.model.mig import Mig
+from plugin.runtime.status import Problem
+
+_UVM = "/dev/nvidia-uvm"
+_PLATFORMS = {
+    "/dev/dxg": "WSL2",
+    "/etc/nv_tegra_release": "Jetson (Tegra)",
+    "/dev/nvhost-ctrl-gpu": "Jetson (Tegra)",
+}
+
+
+def no_gpus(host: Root) -> Problem:
+    for marker, platform in _PLATFORMS.items():
+        if host.exists(marker):
+            message = f"{platform} is not supported: its GPU is not an NVIDIA PCI device"
+            return Problem("UnsupportedPlatform", message, blocking=True)
+    return Problem("NoGpus", "no NVIDIA GPU is on the PCI bus")
+
+
+def gpu_problems(
+    snapshot: Snapshot,
+    answers: Mapping[str, object],
+    *,
+    module_loaded: bool,
+    where_searched: Callable[[], str],
+) -> Iterator[Problem]:
+    """One bad GPU is reported. Only a fault of the driver as a whole makes the node not ready."""
+    gpus = [gpu for gpu in snapshot.gpus.values() if not gpu.role.exclude]
+    in_need = [gpu for gpu in gpus if not is_vfio_driver(gpu.binding.driver) and not gpu.switch]
+    failures = [a for a in answers.values() if isinstance(a, NvmlError) and a.kind == "driver"]
+
+    waiting = None
+    if snapshot.driver is None:
+        waiting = where_searched() if in_need else None
+    elif not module_loaded and all(gpu.binding.driver != NVIDIA_DRIVER for gpu in gpus):
+        waiting = "the nvidia kernel module is not loaded"
+    elif failures and len(failures) == sum(answer is not None for answer in answers.values()):
+        waiting = str(failures[0])
+    if waiting and in_need:
+        yield Problem("DriverMissing", f"waiting for the NVIDIA driver: {waiting}", blocking=True)
+        gpus = [gpu for gpu in gpus if gpu not in in_need]
+    elif snapshot.driver and any(gpu.facts and not gpu.reason for gpu in in_need):
+        yield from _missing_uvm(snapshot.driver.dev_root)
+
+    for gpu in gpus:
+        if gpu.next_role:
+            yield Problem("RolePending", f"{gpu} keeps its role until it is free")
+        if gpu.facts and not gpu.reason and not gpu.pending:
+            yield from _mig_problems(gpu, gpu.facts.mig)
+        if gpu.verdict:
+            yield Problem("GpuUnhealthy", f"{gpu} is withdrawn: {gpu.verdict}")
+        elif gpu.why_not and not gpu.pending:
+            yield Problem("GpuUnavailable", f"{gpu} is not on offer: {gpu.why_not}")
+        elif gpu.obstacle and not gpu.switch:
+            yield Problem("PassthroughOff", f"{gpu} cannot be passed through: {gpu.obstacle}")
+    by_default = [gpu for gpu in gpus if gpu.role.passthrough == "prebound"]
+    if by_default and all(gpu.card.iommu_group is None for gpu in by_default):
+        yield Problem("PassthroughOff", f"no GPU can be passed through: {NO_IOMMU}", expected=True)
+
+
+def _mig_problems(gpu: Gpu, mig: Mig) -> Iterator[Problem]:
+    if mig.pending != mig.enabled:
+        mode = "on" if mig.pending else "off"
+        yield Problem("ResetNeeded", f"{gpu} needs a reset before its MIG mode turns {mode}")
+    for instance in (instance for instance in mig.instances if not instance.uuid):
+        message = (
+            f"GPU instance {instance.gi} of {gpu} is not on offer; give it one compute instance"
+        )
+        yield Problem("InstanceUnusable", f"{message} that spans it")
+
+
+def _missing_uvm(dev_root: Root) -> Iterator[Problem]:
+    if not dev_root.exists(_UVM):
+        message = (
+            f"{dev_root.on_host(_UVM)} does not exist, so CUDA cannot start in containers; run "
+            "`nvidia-modprobe -u -c=0` on the host at boot"
+        )
+        yield Problem("DeviceFileMissing", message)
