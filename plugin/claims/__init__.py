@@ -1,0 +1,1 @@
+"""Prepares and unprepares claims: plan, record, apply, undo."""

@@ -1,0 +1,115 @@
+"""What a container gets through the device-plugin API."""
+
+import re
+import threading
+import uuid
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from cdi import spec as cdi
+from cdi.files import ensure_content
+from plugin.claims.edits import DeviceEdits
+from plugin.host.driver import Driver
+from plugin.inventory.resources import Unit
+from plugin.model.errors import PluginError
+from plugin.model.opaque import Iommu
+from plugin.model.settings import Settings
+
+VENDOR = "k8s.device-plugin.nvidia.com"
+_LIST_FOLDER = "/var/run/nvidia-container-devices"
+
+
+@dataclass
+class Allotment:
+    env: dict[str, str] = field(default_factory=dict)
+    mounts: dict[str, str] = field(default_factory=dict)
+    """Read-only; by the path in the container, as are `nodes`."""
+    nodes: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    cdi_ids: list[str] = field(default_factory=list)
+
+
+class Allotments:
+    def __init__(self, edits: DeviceEdits) -> None:
+        self._edits = edits
+        self._writing = threading.Lock()
+
+    def for_vm(self, resource: str, units: Sequence[Unit]) -> Allotment:
+        """KubeVirt finds the addresses in a variable that is named after the resource."""
+        variable = "PCI_RESOURCE_" + re.sub(r"[./]", "_", resource.upper())
+        edits = sum(
+            (self._edits.vfio(u.gpu, Iommu(enable_api_device=True)) for u in units), cdi.Edits()
+        )
+        env = {variable: ",".join(unit.gpu.address for unit in units)}
+        return Allotment(env | {"NVIDIA_VISIBLE_DEVICES": "void"}, nodes=_paths(edits))
+
+    def for_container(self, units: Sequence[Unit], driver: Driver, settings: Settings) -> Allotment:
+        """Raises if a device file is missing. Call `write_specs` too, before answering."""
+        strategies, names = settings.device_list_strategy, [_name(u, settings) for u in units]
+        edits = sum((self._edits.gpu(u.gpu, driver, u.instance) for u in units), driver.shared)
+        extras = self._extras(driver, settings)
+        allotment = Allotment({f"NVIDIA_{name.upper()}": "enabled" for name in extras})
+
+        ids = [f"{VENDOR}/gpu={name}" for name in names]
+        ids += [f"{VENDOR}/{name}=all" for name, found in extras.items() if found != cdi.Edits()]
+        if "cdi-cri" in strategies:
+            allotment.cdi_ids = ids
+        if "cdi-annotations" in strategies:
+            key = f"{settings.cdi_annotation_prefix}nvidia-device-plugin_{uuid.uuid4()}"
+            allotment.annotations[key] = ",".join(ids)
+        if "envvar" in strategies:
+            allotment.env["NVIDIA_VISIBLE_DEVICES"] = ",".join(names)
+        if "volume-mounts" in strategies:
+            allotment.env["NVIDIA_VISIBLE_DEVICES"] = _LIST_FOLDER
+            allotment.mounts = {f"{_LIST_FOLDER}/{name}": "/dev/null" for name in names}
+        if settings.pass_device_specs and not all(map(_is_cdi, strategies)):
+            allotment.nodes = _paths(edits)
+        return allotment
+
+    def write_specs(
+        self, units: Collection[Unit], driver: Driver | None, settings: Settings
+    ) -> None:
+        """One spec for all GPUs, since a container that restarts is not allocated again."""
+        if not any(map(_is_cdi, settings.device_list_strategy)):
+            return
+        devices: dict[str, cdi.Edits] = {}
+        for unit in units:
+            # Until NVML answers, the minor is the last known one, and may be another GPU's by now.
+            if driver and not (unit.gpu.reason or unit.gpu.pending or unit.gpu.is_prebound):
+                with suppress(PluginError):  # Allocate says why, should anyone ask for it.
+                    edits = self._edits.gpu(unit.gpu, driver, unit.instance)
+                    devices |= dict.fromkeys([unit.uuid, unit.index], edits)
+        with self._writing:
+            common = driver.edits + driver.shared if driver else cdi.Edits()
+            _write(settings, "gpu", devices, common)
+            for name, edits in self._extras(driver, settings).items() if driver else ():
+                _write(settings, name, {"all": edits} if edits != cdi.Edits() else {}, cdi.Edits())
+
+    def _extras(self, driver: Driver, settings: Settings) -> dict[str, cdi.Edits]:
+        names = (n for n in ("gdrcopy", "gds", "mofed") if getattr(settings, f"{n}_enabled"))
+        return {name: self._edits.extra(name, driver) for name in names}
+
+
+def _write(settings: Settings, kind: str, devices: dict[str, cdi.Edits], common: cdi.Edits) -> None:
+    path = settings.cdi_root / f"{VENDOR}-{kind}.json"
+    listed = tuple(cdi.Device(name, edits) for name, edits in devices.items())
+    try:
+        if listed:
+            ensure_content(path, cdi.Spec(cdi.VERSION, f"{VENDOR}/{kind}", listed, common).encode())
+        else:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise PluginError(f"cannot write {path}: {error.strerror}; check the disk") from error
+
+
+def _name(unit: Unit, settings: Settings) -> str:
+    return unit.index if settings.device_id_strategy == "index" else unit.uuid
+
+
+def _is_cdi(strategy: str) -> bool:
+    return strategy.startswith("cdi-")
+
+
+def _paths(edits: cdi.Edits) -> dict[str, str]:
+    return {node.path: node.host_path for node in edits.device_nodes}

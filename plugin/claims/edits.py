@@ -1,0 +1,68 @@
+"""What a container needs in order to use one device."""
+
+from cdi.nvidia import NO_OTHER_GPUS, capability_node, device_nodes, extra_edits
+from cdi.root import Root
+from cdi.spec import DeviceNode, Edits, Mount
+from plugin.host.driver import Driver
+from plugin.host.mps import MpsFolder
+from plugin.host.proc import Proc
+from plugin.host.sysfs import Sysfs
+from plugin.inventory.snapshot import Gpu
+from plugin.model.errors import Busy
+from plugin.model.mig import Instance
+from plugin.model.opaque import Iommu
+
+_MPS_PIPE = "/tmp/nvidia-mps"
+
+
+class DeviceEdits:
+    def __init__(self, host: Root, sysfs: Sysfs, proc: Proc) -> None:
+        self._host = host
+        self._sysfs = sysfs
+        self._proc = proc
+
+    def gpu(self, gpu: Gpu, driver: Driver, instance: Instance | None = None) -> Edits:
+        """A whole GPU, or one MIG instance of it."""
+        assert gpu.facts
+        minor = gpu.facts.minor
+        for path in (f"/dev/nvidia{minor}", "/dev/nvidiactl"):
+            if not driver.dev_root.exists(path):
+                raise Busy(
+                    f"{gpu}: {driver.dev_root.on_host(path)} does not exist; run nvidia-smi on the "
+                    "host to create it, or set --nvidia-dev-root"
+                )
+        paths = [f"/dev/nvidia{minor}", *self._sysfs.drm_nodes(gpu.address)]
+        edits = device_nodes(driver.dev_root, paths)
+        if instance:
+            for numbers in self._proc.mig_capabilities(minor, instance.gi, instance.ci):
+                edits += capability_node(driver.dev_root, *numbers)
+        return edits
+
+    def extra(self, name: str, driver: Driver) -> Edits:
+        """`gdrcopy`, `gds` or `mofed`; empty if the host has none of its devices."""
+        return extra_edits(name, driver.files.root, driver.dev_root, self._host)
+
+    def vfio(self, gpu: Gpu, iommu: Iommu) -> Edits:
+        if not gpu.binding.vfio_ready:
+            raise Busy(f"{gpu} has left VFIO: it is bound to {gpu.binding.driver or 'no driver'}")
+        device, api = f"/dev/vfio/{gpu.card.iommu_group}", "/dev/vfio/vfio"
+        iommufd = iommu.backend_policy == "PreferIommuFD" and self._host.exists("/dev/iommu")
+        # This device's number follows the order of binding, so it is never remembered.
+        if iommufd and (name := self._sysfs.vfio_cdev(gpu.address)):
+            device, api = f"/dev/vfio/devices/{name}", "/dev/iommu"
+        paths = [device, api] if iommu.enable_api_device else [device]
+        for path in paths:
+            if not self._host.exists(path):
+                raise Busy(f"{gpu}: {path} does not exist on the host; check --host-root")
+        nodes = tuple(DeviceNode(path, self._host.on_host(path)) for path in paths)
+        return NO_OTHER_GPUS + Edits(device_nodes=nodes)
+
+
+def mps_edits(folder: MpsFolder) -> Edits:
+    """A daemon that is not in a pod has the host's own shared memory."""
+    if not folder.pipe.is_dir():
+        raise Busy(f"the MPS daemon's folder {folder.pipe} is gone")
+    shm = str(folder.shm) if folder.shm.is_dir() else "/dev/shm"
+    options = ("rw", "nosuid", "nodev", "bind")
+    mounts = Mount(str(folder.pipe), _MPS_PIPE, options), Mount(shm, "/dev/shm", options)
+    return Edits(env=(f"CUDA_MPS_PIPE_DIRECTORY={_MPS_PIPE}",), mounts=mounts)
