@@ -1,0 +1,1 @@
+"""Wires the parts together and supervises them. Only this package knows them all."""

@@ -1,0 +1,88 @@
+"""Checks of the API server: its version, its gates, and what it lets us do."""
+
+from collections.abc import Iterator
+
+from plugin.doctor.finding import Finding, failures, reported
+from plugin.kube.api import Api, ApiError
+from plugin.kube.features import probe_features
+from plugin.kube.resources import GROUP, Resources
+from plugin.model.report import NodeReport
+from plugin.runtime.threads import in_parallel
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_NEEDED = (
+    (GROUP, "resourceclaims", "get", ""),
+    *(
+        (GROUP, "resourceslices", verb, "")
+        for verb in ("list", "watch", "create", "update", "delete")
+    ),
+    ("", "nodes", "get", ""),
+)
+_WANTED = {
+    ("", "nodes/status", "patch", ""): "the Node's condition",
+    ("", "nodes", "watch", ""): "mending that condition",
+    ("", "events", "create", "default"): "Events",
+}
+
+
+def check_api(api: Api, report: NodeReport) -> Iterator[Finding]:
+    """Raises ApiError if the server cannot be asked at all."""
+    resources = Resources(api)
+    version = resources.discover()
+    yield from failures(
+        "API", reported(report, "NotPublished", "SliceAltered"), f"it serves {GROUP}/{version}"
+    )
+    try:
+        features = probe_features(api, resources, report.setup.node_name)
+    except ApiError as error:
+        yield Finding("gates", "skip", f"a dry run of a ResourceSlice failed: {error}")
+        return
+    roles = [gpu.role for gpu in report.gpus if not gpu.role["exclude"]]
+    gates = {
+        "DRAPartitionableDevices": (features.counters, any(r["mig"] == "dynamic" for r in roles)),
+        "DRAConsumableCapacity": (features.shares, any(r["shares"] != "disabled" for r in roles)),
+        "DRADeviceTaints": (features.taints, False),
+    }
+    lacking = (
+        f"a GPU's role needs {gate}; turn it on in the API server and the scheduler"
+        for gate, (is_on, needed) in gates.items()
+        if needed and not is_on
+    )
+    states = ", ".join(f"{gate} {'on' if is_on else 'off'}" for gate, (is_on, _) in gates.items())
+    yield from failures("gates", lacking, states)
+
+
+def check_rbac(api: Api, report: NodeReport) -> Iterator[Finding]:
+    wanted = dict(_WANTED)
+    if namespace := report.setup.mps_namespace:
+        wanted |= {
+            ("apps", "deployments", v, namespace): "MPS" for v in ("get", "create", "delete")
+        }
+
+    def is_denied(right: tuple[str, str, str, str]) -> bool:
+        group, path, verb, namespace = right
+        resource, _, subresource = path.partition("/")
+        asked = {
+            "group": group,
+            "resource": resource,
+            "subresource": subresource,
+            "verb": verb,
+            "namespace": namespace,
+        }
+        review = api.request("POST", _REVIEWS, {"spec": {"resourceAttributes": asked}})
+        return not review["status"]["allowed"]
+
+    rights = [*_NEEDED, *wanted]
+    denied = [right for right, no in zip(rights, in_parallel(is_denied, rights), strict=True) if no]
+    advice = "add that to our ClusterRole"
+    faults = (f"we may not {r[2]} {r[1]}; {advice}" for r in denied if r not in wanted)
+    yield from failures("RBAC", faults, "we have the rights that we need")
+    for right in (right for right in denied if right in wanted):
+        yield Finding(
+            "RBAC", "warn", f"we may not {right[2]} {right[1]}; for {wanted[right]}, {advice}"
+        )
+
+
+def runtime_version(api: Api, node: str) -> str | None:
+    stored = api.request("GET", f"/api/v1/nodes/{node}")
+    return stored.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion") or None

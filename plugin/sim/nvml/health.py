@@ -1,0 +1,55 @@
+"""NVML's events, and the counters that tell of a GPU's health."""
+
+import ctypes
+import time
+
+import pynvml
+
+from plugin.sim.hardware import Hardware, SimGpu
+from plugin.sim.nvml.abi import export, inject_fault, on_gpu
+
+_seen: dict[str, int] = {}
+"""For each GPU whose events this process has asked for, how many it has had."""
+
+
+def _xids(address: str) -> list[int]:
+    lines = (line.split() for line in Hardware().logged("xids"))
+    return [int(xid) for source, xid in lines if source == address]
+
+
+@export
+def nvmlEventSetCreate(out: int) -> None:
+    ctypes.c_void_p.from_address(out).value = 1
+
+
+@on_gpu
+def nvmlDeviceRegisterEvents(gpu: SimGpu) -> None:
+    _seen[gpu.address] = len(_xids(gpu.address))
+    Hardware().log("nvml", f"watch {gpu.address}")
+
+
+@export
+def nvmlEventSetWait_v2(_events: int, out: int) -> None:
+    while True:
+        for address, count in _seen.items():
+            if news := _xids(address)[count:]:
+                _seen[address] += 1
+                event = pynvml.c_nvmlEventData_t.from_address(out)
+                event.eventType, event.eventData = pynvml.nvmlEventTypeXidCriticalError, news[0]
+                return
+            inject_fault(address, "nvmlEventSetWait_v2")
+        time.sleep(0.2)
+
+
+@on_gpu
+def nvmlDeviceGetTotalEnergyConsumption(gpu: SimGpu, out: int) -> None:
+    ctypes.c_ulonglong.from_address(out).value = int((time.time() - gpu.powered_at) * 70_000)
+    Hardware().log("nvml", f"checkup {gpu.address}")
+
+
+@on_gpu
+def nvmlDeviceGetFieldValues(gpu: SimGpu, _count: int, out: int) -> None:
+    field = pynvml.c_nvmlFieldValue_t.from_address(out)
+    known = field.fieldId == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+    field.nvmlReturn = 0 if known else pynvml.NVML_ERROR_NOT_SUPPORTED
+    field.value.uiVal = gpu.recovery_action
