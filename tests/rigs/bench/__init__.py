@@ -1,0 +1,1 @@
+"""A black-box benchmark for DRA kubelet plugins."""

@@ -1,0 +1,1 @@
+"""A disposable single-node Kubernetes cluster for tests. See README.md."""

@@ -1,0 +1,1 @@
+"""A state machine that holds the real daemon to its promises."""

@@ -1,0 +1,102 @@
+"""Full and read-only disks, which are real mounts in a mount namespace of the tests' own."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+
+import pytest
+
+from tests.support.dividing import refusal
+from tests.support.kinds import Scene
+
+INSIDE = "GPU_DRA_TEST_OWN_MOUNTS"
+UNSHARE = ("unshare", "--mount", "--propagation=private")
+
+
+def test_in_a_mount_namespace():
+    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("mounting needs root")
+    argv = [*UNSHARE, sys.executable, "-m", "pytest", "-q", f"{__file__}::TestDisks"]
+    assert subprocess.run(argv, env=os.environ | {INSIDE: "1"}).returncode == 0
+
+
+@contextmanager
+def mounted(folder, *arguments):
+    subprocess.run(["mount", *arguments, folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def read_only(folder):
+    return mounted(folder, "--bind", "-o", "ro", folder)
+
+
+@contextmanager
+def full(folder):
+    with suppress(OSError), open(folder / "ballast", "wb", buffering=0) as ballast:
+        while True:
+            ballast.write(bytes(4096))
+    yield
+    (folder / "ballast").unlink()
+
+
+@pytest.mark.parametrize("disk", ["data_dir", "cdi_dir"])
+class TestDisks:
+    __test__ = INSIDE in os.environ
+
+    @pytest.fixture
+    def scene(self, build):
+        scene = Scene(build, "whole", "on-demand", "dynamic-mig", "time-sliced", "mps", "prebound")
+        with ExitStack() as mounts:
+            for folder in (scene.sandbox.data_dir, scene.sandbox.cdi_dir):
+                folder.mkdir(parents=True)
+                mounts.enter_context(mounted(folder, "-t", "tmpfs", "-o", "size=1m", "small"))
+            scene.start()
+            scene.wait_until_offered()
+            scene.idle, scene.claims = scene.state(), list(map(scene.allocate, scene.kinds))
+            yield scene
+            scene.sandbox.close()
+
+    @staticmethod
+    def errors(scene, call):
+        return [a.error for a in getattr(scene.sandbox.kubelet, call)(*scene.claims).values()]
+
+    def check_prepare(self, scene, fault, folder, why):
+        """It fails whole while the fault lasts, and works as soon as that has ended."""
+        with fault(folder):
+            for claim in scene.claims:
+                assert why in (error := refusal(scene.sandbox, claim)) and str(folder) in error
+            assert scene.hardware() == scene.idle["hardware"]
+            assert not any(self.errors(scene, "unprepare"))
+        scene.wait_for_state(scene.idle)
+        assert not any(self.errors(scene, "prepare"))
+
+    def test_full(self, scene, disk):
+        folder = getattr(scene.sandbox, disk)
+        self.check_prepare(scene, full, folder, "No space left on device")
+        with full(folder):
+            assert not any(self.errors(scene, "unprepare"))
+        scene.wait_for_state(scene.idle)
+        scene.wait_until_offered()
+
+        assert not any(self.errors(scene, "prepare"))
+        with full(folder):
+            assert not any(self.errors(scene, "unprepare"))
+            scene.sandbox.stop(signal.SIGKILL)
+            scene.start()
+        scene.wait_for_state(scene.idle)
+        scene.wait_until_offered()
+
+    def test_read_only(self, scene, disk):
+        folder = getattr(scene.sandbox, disk)
+        self.check_prepare(scene, read_only, folder, "Read-only file system")
+        with read_only(folder):
+            for error in self.errors(scene, "unprepare"):
+                assert f"cannot delete {folder}" in error
+        assert not any(self.errors(scene, "unprepare"))
+        scene.wait_for_state(scene.idle)
+        scene.wait_until_offered()

@@ -1,0 +1,13 @@
+"""The image's nvidia-cdi-hook."""
+
+import os
+
+from plugin.host.hook import export_hook
+
+
+def test_it_is_copied_to_where_the_host_can_run_it(tmp_path):
+    source = tmp_path / "nvidia-cdi-hook"
+    assert export_hook(tmp_path / "data", source) == ""
+    source.write_text("#!/bin/sh")
+    copy = export_hook(tmp_path / "data", source)
+    assert copy == str(tmp_path / "data/nvidia-cdi-hook") and os.access(copy, os.X_OK)
