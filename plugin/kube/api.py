@@ -12,9 +12,8 @@ from urllib.parse import urlencode, urlsplit
 
 import msgspec
 import urllib3
-from kubernetes import client, config
-from kubernetes.client.rest import RESTClientObject
 
+from plugin.kube.client import ConfigException, RESTClientObject, load_credentials
 from plugin.model.errors import PluginError, Unavailable
 from plugin.runtime.timing import Deadline
 
@@ -100,16 +99,10 @@ class Api:
             response.release_conn()
 
     def _load_credentials(self) -> None:
-        settings = client.Configuration()
-        settings.connection_pool_maxsize = _CONNECTIONS
-        settings.keep_alive = True  # So that a watch notices a server that vanished.
         try:
-            if self._kubeconfig:
-                config.load_kube_config(
-                    self._kubeconfig, client_configuration=settings, persist_config=False
-                )
-            else:
-                config.load_incluster_config(settings)
+            settings = load_credentials(self._kubeconfig)
+            settings.connection_pool_maxsize = _CONNECTIONS
+            settings.keep_alive = True  # So that a watch notices a server that vanished.
             # Straight to the one server's pool, which spares each request two parses of its URL.
             host = settings.host if "://" in settings.host else f"https://{settings.host}"
             manager = RESTClientObject(settings).pool_manager
@@ -152,7 +145,7 @@ class Api:
             )
             if response.status >= 300:
                 raise self._refusal(f"{method} {path}", response)
-        except (urllib3.exceptions.HTTPError, OSError, config.ConfigException) as error:
+        except (urllib3.exceptions.HTTPError, OSError, ConfigException) as error:
             message = f"cannot reach the API server at {self._settings.host}: {_cause(error)}"
             raise ApiUnavailable(message) from error
         return response
