@@ -24,6 +24,14 @@ def is_served(path: Path) -> bool:
     return True
 
 
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class InstanceLock:
     """Held until the process ends, however it ends. No child inherits it."""
 
@@ -39,11 +47,7 @@ class InstanceLock:
             ) from error
 
     def try_acquire(self) -> bool:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+        return try_lock(self._descriptor)
 
     def acquire(self, status: Status, stopping: threading.Event) -> bool:
         """Wait for our turn. False if we were told to stop first."""

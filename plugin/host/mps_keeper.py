@@ -3,7 +3,6 @@
 It runs apart from the plugin, in a pod or a session of its own, so that the daemon outlives it.
 """
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -18,6 +17,7 @@ import msgspec
 from cdi.driver_files import DriverFiles, scan_driver
 from cdi.files import write_atomically
 from cdi.root import Root
+from plugin.host.instance import try_lock
 from plugin.host.mps import CONTROL, READY, MpsFolder, Order
 from plugin.host.tools import Tools
 from plugin.model.errors import PluginError
@@ -96,7 +96,9 @@ def _stop(
 def main(folder: MpsFolder) -> str | None:
     stopping = stop_signal()
     with suppress(FileNotFoundError), open(folder.lock, "a") as lock:  # Gone: no longer wanted.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        while not try_lock(lock.fileno()):  # The keeper before us may still be stopping its daemon.
+            if stopping.wait(_POLL_SECONDS):
+                return None
         with tempfile.TemporaryDirectory() as links:
             os.chmod(links, 0o755)  # A server runs as its client's user.
             try:

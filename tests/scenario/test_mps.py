@@ -1,12 +1,17 @@
 """MPS daemons as plain processes. The simulated one logs its start and each command."""
 
+import fcntl
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
+from plugin.claims.mps import KEEPER
 from plugin.sim.mig import uuid_of
 from plugin.sim.node import h100s
 from tests.support.dividing import DYNAMIC, THREE_G, hardware, layout, mps, refusal
+from tests.support.waiting import wait_for
 
 EXCLUSIVE = 3
 
@@ -62,6 +67,22 @@ def test_a_daemon_gets_its_limits_outlives_the_plugin_and_is_restarted_if_it_die
     assert not is_running(successor)
     assert modes(node) == [0] * 3
     assert list(sandbox.data_dir.glob("mps/*")) == []
+
+
+def test_a_second_keeper_that_waits_for_the_first_still_stops_when_told(tmp_path):
+    """As when a Deployment's new pod starts before the old one has ended."""
+    with open(tmp_path / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with subprocess.Popen([sys.executable, *KEEPER, tmp_path]) as keeper:
+            try:
+                descriptors = Path(f"/proc/{keeper.pid}/fd")
+                wait_for(
+                    lambda: lock.name in map(os.path.realpath, descriptors.iterdir()), "its turn"
+                )
+                keeper.terminate()
+                assert keeper.wait(60) == 0
+            finally:
+                keeper.kill()
 
 
 def test_mps_on_a_partition_serves_that_instance_and_starts_afresh_after_a_reboot(build):
