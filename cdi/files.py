@@ -22,12 +22,14 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, sync: bool =
             _sync_folder(path.parent.parent)
         descriptor = os.open(temporary, flags, mode)
     try:
-        with open(descriptor, "wb") as file:
+        try:  # With no file object, whose own system calls would double a claim's.
             os.fchmod(descriptor, mode)  # Whatever the umask.
-            file.write(data)
+            while data:
+                data = data[os.write(descriptor, data) :]
             if sync:
-                file.flush()
                 os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
         os.replace(temporary, path)
     except OSError:
         with suppress(OSError):

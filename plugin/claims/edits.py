@@ -25,14 +25,14 @@ class DeviceEdits:
         """A whole GPU, or one MIG instance of it."""
         assert gpu.facts
         minor = gpu.facts.minor
-        for path in (f"/dev/nvidia{minor}", "/dev/nvidiactl"):
-            if not driver.dev_root.exists(path):
-                raise Busy(
-                    f"{gpu}: {driver.dev_root.on_host(path)} does not exist; run nvidia-smi on the "
-                    "host to create it, or set --nvidia-dev-root"
-                )
-        paths = [f"/dev/nvidia{minor}", *self._sysfs.drm_nodes(gpu.address)]
-        edits = device_nodes(driver.dev_root, paths)
+        own = f"/dev/nvidia{minor}"
+        edits = device_nodes(driver.dev_root, [own, *self._sysfs.drm_nodes(gpu.address)])
+        present = {node.path for node in (edits + driver.shared).device_nodes}
+        if missing := [path for path in (own, "/dev/nvidiactl") if path not in present]:
+            raise Busy(
+                f"{gpu}: {driver.dev_root.on_host(missing[0])} does not exist; run nvidia-smi on "
+                "the host to create it, or set --nvidia-dev-root"
+            )
         if instance:
             for numbers in self._proc.mig_capabilities(minor, instance.gi, instance.ci):
                 edits += capability_node(driver.dev_root, *numbers)

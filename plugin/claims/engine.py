@@ -75,7 +75,7 @@ class Claims:
             if plan and plan.done:
                 if not self._is_reallocated(ref, plan, deadline):
                     return retry(lambda: self._prepare_again(plan, deadline), deadline)
-                in_parallel(lambda a: self._lock_and_settle(a, deadline), self._release(ref.uid))
+                self._undo(ref.uid, deadline)
             stored = retry(lambda: self._fetch(ref, deadline), deadline)
             claim = parse_claim(ref, stored, self._pool)
             if not claim.allocations:
@@ -94,7 +94,7 @@ class Claims:
         """No prepare of the claim can come between the check and the act."""
         with self._claim_locks.hold([uid], deadline):
             if holds := condition():
-                in_parallel(lambda a: self._lock_and_settle(a, deadline), self._release(uid))
+                self._undo(uid, deadline)
             return holds
 
     def recover(self) -> None:
@@ -178,12 +178,15 @@ class Claims:
             self._store.save(plan)
         return self._deliver(plan, self._inventory.snapshot)
 
-    def _lock_and_settle(self, address: str, deadline: Deadline) -> None:
-        try:
-            with self._gpu_locks.hold([address], deadline):
-                self._changes.settle(address, deadline)
-        except Busy as error:
-            self._changes.declare_overdue(address, str(error))
+    def _undo(self, uid: str, deadline: Deadline) -> None:
+        def settle(address: str) -> None:
+            try:
+                with self._gpu_locks.hold([address], deadline):
+                    self._changes.settle(address, deadline)
+            except Busy as error:
+                self._changes.declare_overdue(address, str(error))
+
+        in_parallel(settle, self._release(uid))
 
     def _deliver(self, plan: Plan, snapshot: Snapshot) -> list[Prepared]:
         return list(map(Prepared, plan.grants, self._specs.write(plan, snapshot)))

@@ -41,6 +41,10 @@ class Specs:
         self._pool = pool
         self._with_metadata = with_metadata
         remove_unfinished(cdi_dir)
+        self._go_specs = {
+            path.stem.removeprefix(_FILE_PREFIX): path
+            for path in cdi_dir.glob(f"{_FILE_PREFIX}*.yaml")
+        }
         self._go_metadata: dict[str, list[Path]] = {}
         """The specs by which the Go driver mounts each claim's metadata files."""
         for path in cdi_dir.glob(f"{DRIVER_NAME}_metadata_*_*.json"):
@@ -78,18 +82,18 @@ class Specs:
             ]
 
         listed = tuple(cdi.Device(name, edits) for name, edits in devices.items())
-        files[self._path(uid)] = cdi.Spec(cdi.VERSION, KIND, listed, common).encode()
-        for path, data in files.items():
-            try:
-                # The Go driver's spec has the same ids. Side by side, each would void the other.
-                if (theirs := path.with_suffix(".yaml")).exists():
-                    ensure_content(theirs, data)
-                    theirs.replace(path)
+        spec, theirs = cdi.Spec(cdi.VERSION, KIND, listed, common).encode(), self._go_specs.get(uid)
+        try:
+            for path, data in files.items():
                 ensure_content(path, data)
-            except OSError as error:
-                raise PluginError(
-                    f"cannot write {path}: {error.strerror}; check the disk"
-                ) from error
+            path = self._path(uid)
+            # The Go driver's spec has the same ids. Side by side, each would void the other.
+            if theirs and theirs.exists():
+                ensure_content(theirs, spec)
+                theirs.replace(path)
+            ensure_content(path, spec)
+        except OSError as error:
+            raise PluginError(f"cannot write {path}: {error.strerror}; check the disk") from error
         return [
             [*(f"{KIND}={name}" for name in group), *grant.extra_ids, *self._go_ids(plan, grant)]
             for group, grant in zip(names, plan.grants, strict=True)
@@ -97,12 +101,12 @@ class Specs:
 
     def withdraw(self, uid: str) -> None:
         """Remove the spec alone, so that no new container starts with it."""
-        try:
-            for suffix in (".json", ".yaml"):
-                remove(self._path(uid).with_suffix(suffix))
-        except OSError as error:
-            message = f"cannot delete {self._path(uid)}: {error.strerror}; check the disk"
-            raise PluginError(message) from error
+        for path in filter(None, (self._path(uid), self._go_specs.get(uid))):
+            try:
+                remove(path)
+            except OSError as error:
+                message = f"cannot delete {path}: {error.strerror}; check the disk"
+                raise PluginError(message) from error
 
     def remove(self, uid: str) -> None:
         self.withdraw(uid)
@@ -162,10 +166,11 @@ class Specs:
         self, plan: Plan, grant: Grant, snapshot: Snapshot, files: dict[Path, bytes]
     ) -> cdi.Edits:
         """One file for each passthrough request, mounted along with its first device."""
-        request = grant.allocation.parent_request
-        path = self._metadata_dir / plan.claim.ref.uid / request / "metadata.json"
         passed = grant.is_passthrough and not grant.allocation.admin and not plan.adopted
-        if not passed or not self._with_metadata or path in files:
+        if not passed or not self._with_metadata:
+            return cdi.Edits()
+        request = grant.allocation.parent_request
+        if (path := self._metadata_dir / plan.claim.ref.uid / request / "metadata.json") in files:
             return cdi.Edits()
         grants = [g for g in plan.grants if g.allocation.parent_request == request]
         devices = [snapshot.gpu(g.address).device(g.allocation.device) for g in grants]

@@ -25,6 +25,7 @@ class ClaimStore:
         self._lock = threading.RLock()
         self._plans: dict[str, Plan] = {}
         self._holders: dict[str, set[str]] = defaultdict(set)
+        self._released = {path.stem for path in self._current.glob("*.released")}
         for plan in self._folder.load()[0].values():
             self.remember(plan)
 
@@ -85,13 +86,15 @@ class ClaimStore:
                 mark.with_suffix(".json").rename(mark)
             except FileNotFoundError:
                 mark.touch()
+            self._released.add(uid)
 
     def released(self) -> set[str]:
-        return {path.stem for path in self._current.glob("*.released")}
+        return self._released.copy()
 
     def unmark(self, uid: str) -> None:
         with suppress(OSError):
-            (self._current / f"{uid}.released").unlink()
+            (self._current / f"{uid}.released").unlink(missing_ok=True)
+            self._released.discard(uid)
 
     def of_earlier_boots(self) -> list[str]:
         uids = {path.stem for path in self._current.parent.glob("*/*.json")}

@@ -76,12 +76,17 @@ def _with_health_variables(settings: Settings) -> Settings:
 
 
 def serve_and_exit(settings: Settings) -> NoReturn:
-    stopping = stop_signal(
-        on_hangup=settings.with_dra
-    )  # First: PID 1 drops what it does not handle.
-    gc.set_threshold(100_000)  # Until the daemon has started: imports make no garbage.
+    # First, because PID 1 drops the signals that it does not handle.
+    stopping = stop_signal(on_hangup=settings.with_dra)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # Imports make no garbage.
+
+    def on_started() -> None:
+        gc.freeze()  # So that no collection in the middle of a claim walks all that was imported.
+        gc.set_threshold(*thresholds)
+
     from plugin.daemon.main import serve  # Late, so that --help and a bad flag answer at once.
 
-    serve(settings, stopping)
+    serve(settings, stopping, on_started)
     sys.stderr.flush()
     os._exit(0)  # An orderly exit would wait for any thread that a GPU has hung.

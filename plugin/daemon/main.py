@@ -1,6 +1,5 @@
 """The daemon's life: probes, its turn on the node, serving, and the end."""
 
-import gc
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -38,7 +37,7 @@ class FrontEnd(Part, Protocol):
     def stop(self) -> None: ...
 
 
-def serve(settings: Settings, stopping: threading.Event) -> None:
+def serve(settings: Settings, stopping: threading.Event, on_started: Callable[[], None]) -> None:
     """Run until told to stop. Claims and slices are left as they are."""
     instance = InstanceLock(settings.data_dir)
     status, liveness = Status(), Liveness()
@@ -71,8 +70,7 @@ def serve(settings: Settings, stopping: threading.Event) -> None:
         partial(_follow_host, [core, *front_ends, Control(core)], events, settings.rescan_interval),
     )
     status.report("daemon")
-    gc.freeze()  # So that no collection in the middle of a claim walks all that was imported.
-    gc.set_threshold(700)
+    on_started()
 
     stopping.wait()
     log.info("stopping")

@@ -54,43 +54,51 @@ class Driver:
         return self.files.root.in_view(self.files.nvml)
 
 
+@dataclass(frozen=True)
+class _Look:
+    driver: Driver | None = None
+    paths: tuple[str, ...] = ()
+    stamps: list[Stamp] = field(default_factory=list)
+    basis: object = None
+    """What else the choice of driver rests on."""
+
+
 class DriverFinder:
     def __init__(self, settings: DriverSettings, host: Root, sysfs: Sysfs) -> None:
         self._settings = settings
         self._host = host
         self._sysfs = sysfs
         self._mount_may_be_stale = False
-        self._driver: Driver | None = None
-        self._watched: list[str] = []
-        self._fingerprint: object = None
-        self._seen: tuple[Driver | None, list[Stamp]] = None, []
+        self._last = _Look()
 
     def configure(self, settings: DriverSettings) -> None:
         self._settings = settings
 
     def current(self) -> Driver | None:
         """The driver as it is now. Its files are scanned again only after they have changed."""
-        fingerprint = self._take_fingerprint()
-        if self._driver is None or fingerprint != self._fingerprint:
-            self._driver = self._find()
-            # If the set of paths changed, this differs next time and earns one more scan, which
-            # catches whatever an installer wrote during this one.
-            self._fingerprint = fingerprint
-        if driver := self._driver:
-            stamps = self._stamps(driver)
-            shared = shared_edits(driver.files.root, driver.dev_root)
-            self._driver = driver if shared == driver.shared else replace(driver, shared=shared)
-            self._seen = self._driver, stamps
-        return self._driver
+        last = self._last
+        # Stamps come before the scan. If that finds other paths to watch, they differ next time
+        # and earn one more, which catches whatever an installer wrote during this one.
+        stamps, basis = list(map(stamp, last.paths)), (self._settings, self._sysfs.module_version())
+        driver, paths = last.driver, last.paths
+        if driver is None or (stamps, basis) != (last.stamps, last.basis):
+            driver = self._find()
+            paths = self._paths(driver) if driver else ()
+        if driver and (shared := shared_edits(driver.files.root, driver.dev_root)) != driver.shared:
+            driver = replace(driver, shared=shared)
+        self._last = _Look(driver, paths, stamps, basis)
+        return driver
 
     def is_unchanged(self, driver: Driver | None) -> bool:
         """Much quicker than `current`, and safe to call beside it."""
-        seen, stamps = self._seen
-        return driver is not None and driver == seen and self._stamps(driver) == stamps
+        last = self._last
+        return (
+            bool(driver) and driver == last.driver and list(map(stamp, last.paths)) == last.stamps
+        )
 
     def watched_paths(self) -> list[str]:
         """Where a change would mean that the driver has come or gone."""
-        if driver := self._driver:
+        if driver := self._last.driver:
             return [driver.nvml_library]
         return [self._host.in_view(root) for root in self._roots()]
 
@@ -102,19 +110,18 @@ class DriverFinder:
             "driver, or set --nvidia-driver-root or --driver-library-path"
         )
 
-    def _stamps(self, driver: Driver) -> list[Stamp]:
-        """Of NVML, and of the folders in which files, nodes, sockets and hooks come and go."""
+    def _paths(self, driver: Driver) -> tuple[str, ...]:
+        """NVML, and the folders in which files, nodes, sockets, hooks and drivers come and go."""
+        root = driver.files.root
         sockets = (f"{prefix}{dirname(path)}" for prefix in ("", "/var") for path in SOCKETS)
+        others = (f"{other}/usr" for other in self._roots())
         paths = (
             driver.nvml_library,
             driver.dev_root.in_view("/dev"),
-            *map(driver.files.root.in_view, (*driver.files.folders, *sockets)),
-            *(self._host.in_view(dirname(hook)) for hook in _USUAL_HOOKS),
+            *map(root.in_view, ("/dev", *driver.files.folders, *sockets)),
+            *map(self._host.in_view, (*map(dirname, _USUAL_HOOKS), *others)),
         )
-        return list(map(stamp, paths))
-
-    def _take_fingerprint(self) -> object:
-        return self._settings, self._sysfs.module_version(), [stamp(path) for path in self._watched]
+        return tuple(dict.fromkeys(paths))
 
     def _roots(self) -> tuple[str, ...]:
         return _USUAL_ROOTS if self._settings.root == AUTO else (self._settings.root,)
@@ -137,16 +144,10 @@ class DriverFinder:
         if files is None:
             return None
         self._mount_may_be_stale |= files.root.view != self._settings.mount
-        library = files.root.in_view(files.nvml)
-        self._watched = [
-            library,
-            files.root.in_view("/dev"),
-            *map(files.root.in_view, files.folders),
-            *(self._host.in_view(dirname(hook)) for hook in _USUAL_HOOKS),
-            *(self._host.in_view(f"{root}/usr") for root in self._roots()),
-        ]
         edits = driver_edits(files, *self._hook())
-        return Driver(files, self._dev_root(files.root), edits, stamp(library))
+        return Driver(
+            files, self._dev_root(files.root), edits, stamp(files.root.in_view(files.nvml))
+        )
 
     def _dev_root(self, driver_root: Root) -> Root:
         """A driver container has its own /dev. Any other driver uses the host's."""
