@@ -8,7 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
+from plugin.sim.node import h100s
 from tests.support.dividing import refusal
+from tests.support.handover import LONG, Handover
 from tests.support.kinds import Scene
 
 INSIDE = "GPU_DRA_TEST_OWN_MOUNTS"
@@ -18,7 +20,7 @@ UNSHARE = ("unshare", "--mount", "--propagation=private")
 def test_in_a_mount_namespace():
     if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         pytest.skip("mounting needs root")
-    argv = [*UNSHARE, sys.executable, "-m", "pytest", "-q", f"{__file__}::TestDisks"]
+    argv = [*UNSHARE, sys.executable, "-m", "pytest", "-q", __file__, "-k", "TestDisks"]
     assert subprocess.run(argv, env=os.environ | {INSIDE: "1"}).returncode == 0
 
 
@@ -100,3 +102,28 @@ class TestDisks:
         assert not any(self.errors(scene, "unprepare"))
         scene.wait_for_state(scene.idle)
         scene.wait_until_offered()
+
+
+class TestDisksDuringAHandover:
+    __test__ = INSIDE in os.environ
+
+    def test_a_pod_ends_before_its_claim_is_adopted_and_a_restart_knows_it(self, build):
+        node, sandbox = build(h100s(1))
+        old = Handover(node, sandbox)
+        with mounted(sandbox.data_dir, "-t", "tmpfs", "-o", "size=1m", "small"):
+            old.add("job", old.gpu(0), config=[LONG])
+            old.set(0, time_slice=3)
+            old.write()
+            away = node.driver_root.rename(node.root / "away")
+            sandbox.start()
+            with full(sandbox.data_dir):
+                old.end("job")
+            assert old.specs() == set()
+            sandbox.wait_for(lambda: any(sandbox.data_dir.glob("adopted/*.json")), "the record")
+
+            sandbox.stop(signal.SIGKILL)
+            away.rename(node.driver_root)
+            sandbox.start()
+            sandbox.wait_for(lambda: old.hardware(0).time_slice == 0, "the undo")
+            assert old.listed().keys() == old.specs() == set()
+            sandbox.stop()
