@@ -51,10 +51,11 @@ def qemu_command(args, image, control, gpu_options):
     argv = ["setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"]
     argv += ["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]
     argv += ["-accel", "tcg", "-machine", "q35,sata=off,smbus=off,i8042=off"]
-    argv += ["-cpu", "Nehalem", "-smp", "2,sockets=2", "-m", "2G"]
+    # With two, QEMU before 8.1 can run code that the kernel has since patched, and that panics.
+    argv += ["-cpu", "Nehalem", "-smp", "1", "-m", "2G"]
     for node in (0, 1):
         argv += ["-object", f"memory-backend-ram,id=ram{node},size=1G"]
-        argv += ["-numa", f"node,nodeid={node},cpus={node},memdev=ram{node}"]
+        argv += ["-numa", f"node,nodeid={node},memdev=ram{node}" + ("" if node else ",cpus=0")]
     if not args.no_iommu:
         argv += ["-device", "intel-iommu,intremap=on"]
     argv += ["-kernel", image / "vmlinux", "-initrd", image / "initramfs", "-append", cmdline]
