@@ -37,6 +37,14 @@ class TestIdleGpus(Contract):
         modprobe("nvidia")
         sandbox.wait_for_devices(*DEVICES)
 
+    def test_udev_events_alone_bring_the_news_of_a_rebind(self, machine, sandbox):
+        sandbox.environment["RESCAN_INTERVAL"] = "3600"
+        start(sandbox)
+        machine.rebind(machine.gpus[1], "vfio-pci")
+        sandbox.wait_for_devices("gpu-vfio-1", *DEVICES - {"gpu-1"})
+        machine.rebind(machine.gpus[1], "nvidia")
+        sandbox.wait_for_devices(*DEVICES)
+
 
 class TestHangs(Contract):
     def test_someone_elses_hung_unbind_costs_that_gpu_alone(self, machine, sandbox, writes):
