@@ -10,15 +10,16 @@ GUEST_PYTEST := env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protos/*.proto
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test-crashes bench soak test test-fast test-chart test-kernel test-cluster test-gpu lint protos lock clean
+.PHONY: demo test test-fast test-chart test-kernel test-cluster test-gpu test-crashes
+.PHONY: kernel-bytecode kernel-suite kernel-variants bench bench-reactions soak lint protos lock clean
 
 demo: $(VENV)/.run  ## Show the daemon at work on a simulated node
 	@$(BIN)/gpu-dra demo
 
-# The two slow tiers spend much of their time waiting, so they run side by side.
+# The two slow tiers spend much of their time waiting, so they run side by side, longest part first.
 test:  ## Run every tier of tests that this machine can
 	@$(MAKE) --jobs=1 test-fast test-chart test-gpu
-	@$(MAKE) --jobs=2 --output-sync=line test-kernel test-cluster
+	@$(MAKE) --jobs=2 --output-sync=line kernel-suite test-cluster kernel-variants
 
 test-fast: $(VENV)/.dev
 	$(PYTEST) --numprocesses 4 tests/unit tests/scenario
@@ -26,11 +27,17 @@ test-fast: $(VENV)/.dev
 test-chart: $(VENV)/.dev
 	$(PYTEST) tests/chart
 
+test-kernel: kernel-suite kernel-variants
+
 # Python is slow under emulation, so its bytecode is made here first.
-test-kernel: $(VENV)/.dev
+kernel-bytecode: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q plugin cdi protos tests/kernel
 	@PYTHONDONTWRITEBYTECODE= $(GUEST_PYTEST) --collect-only tests/kernel >/dev/null
+
+kernel-suite: kernel-bytecode
 	$(KERNEL) --audio 0 --iommufd -- $(GUEST_PYTEST) tests/kernel --ignore tests/kernel/boots
+
+kernel-variants: kernel-bytecode
 	$(KERNEL) --audio 0 --kernel 6.1 -- $(GUEST_PYTEST) tests/kernel -k "TestHangs and not go_back"
 	$(KERNEL) --gpus 8 --vfio-ids -- $(GUEST_PYTEST) tests/kernel/boots/test_vfio_ids.py
 	$(KERNEL) --gpus 2 --no-iommu -- $(GUEST_PYTEST) tests/kernel/boots/test_no_iommu.py
@@ -51,6 +58,9 @@ bench: $(VENV)/.dev  ## Measure a plugin; see docs/performance.md for ARGS
 	@$(BIN)/python -m compileall -q plugin cdi protos
 	$(CLUSTER) --control-plane-only -- \
 		$(BIN)/python -m tests.rigs.bench $(ARGS)
+
+bench-reactions: $(VENV)/.dev  ## Time how soon the daemon follows changes on a simulated node
+	$(BIN)/python -m tests.rigs.reactions
 
 soak: $(VENV)/.dev  ## Run 10,000 claims through one daemon, and check that nothing grows
 	$(BIN)/python -m tests.rigs.soak
