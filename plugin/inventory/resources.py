@@ -81,8 +81,9 @@ def build_resources(
 
 def vfio_resource(gpu: Gpu) -> str:
     """Named after the product, as NVIDIA's plugin for KubeVirt does: GH100_H100_SXM5_80GB."""
-    words = re.sub(r"[^\w\s./]", "", (gpu.card.product or "").upper(), flags=re.ASCII)
-    name = re.sub(r"[\s./]+", "_", words)[:63].strip("_")
+    words = re.sub(r"[^\w\s./[]", "", (gpu.card.product or "").upper(), flags=re.ASCII)
+    # Some releases of the database lack the space before a bracket, which must not rename it.
+    name = re.sub(r"[\s./[]+", "_", words)[:63].strip("_")
     return VENDOR_PREFIX + (name or f"{gpu.card.device_id:04x}")
 
 

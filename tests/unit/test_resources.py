@@ -82,6 +82,7 @@ def test_a_prebound_gpu_has_its_own_resource_and_no_replicas():
     [
         ("TU104GL [Tesla T4]", "TU104GL_TESLA_T4"),
         ("AD102GL [L40 / L40S]", "AD102GL_L40_L40S"),
+        ("GH100[H100 SXM5 80GB]", VFIO),
         (None, "2330"),
     ],
 )
