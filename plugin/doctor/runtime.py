@@ -44,17 +44,18 @@ def check_cdi(host: Root, cdi_root: str, runtime: str | None) -> Finding:
 
     release = tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
     by_default = name == "cri-o" or release >= (2,) or settings.get("version") == 3
-    where = files[0] if files else _FILES[name][-1]
+    where = files[0] if files else "its configuration, which is in no usual place,"
     if release and release < (1, 7 if name == "containerd" else 27):
         return Finding(_CHECK, "fail", f"{name} {version} is too old for CDI; upgrade it")
     if not settings.get("enable_cdi", by_default):
-        certain = release or "enable_cdi" in settings
-        verb = "has" if certain else "before 2.0 has"
-        message = f"{name} {verb} CDI off; set enable_cdi = true in {where} and restart it"
-        return Finding(_CHECK, "fail" if certain else "warn", message)
+        remedy = f"set enable_cdi = true in {where} and restart it"
+        if "enable_cdi" in settings or (release and files):
+            return Finding(_CHECK, "fail", f"{name} has CDI off; {remedy}")
+        return Finding(_CHECK, "warn", f"{name} before 2.0 has CDI off by default; {remedy}")
     if _canonical(cdi_root, host) not in {_canonical(folder, host) for folder in folders}:
-        message = f"{name} reads {', '.join(folders)}, not {cdi_root}; set --cdi-root"
-        return Finding(_CHECK, "fail", message)
+        verb = "reads" if files else "by default reads"
+        message = f"{name} {verb} {', '.join(folders)}, not {cdi_root}; set --cdi-root"
+        return Finding(_CHECK, "fail" if files else "warn", message)
     return Finding(_CHECK, "ok", f"{name} reads specs in {cdi_root}")
 
 

@@ -106,6 +106,21 @@ def test_smoke_a_pod_runs_nvidia_smi_from_the_operators_driver_root(kube, releas
     assert "forbidden" not in release.log().lower()
 
 
+def test_the_commands_answer_by_kubectl_exec(kube, release):
+    def ask(command):
+        pod = release.pod()["metadata"]["name"]
+        return json.loads(release.kube.exec(pod, "gpu-dra", command, "-o", "json"))
+
+    minor = start_gpu_pod(kube, "work")
+
+    held = {gpu["minor"]: gpu["holders"] for gpu in ask("devices")["gpus"] if gpu["holders"]}
+    assert held == {minor: [f"claim {kube.namespace}/work"]}
+    assert [claim["pods"] for claim in ask("claims")["claims"]] == [["work"]]
+    results = {finding["check"]: finding["status"] for finding in ask("doctor")["findings"]}
+    assert {results[check] for check in ("CDI", "RBAC", "registration", "driver root")} == {"ok"}
+    assert_deletion_leaves_nothing(kube, "work")
+
+
 def test_case_13_case_18_the_driver_goes_and_another_comes_with_no_restart(kube, driver, release):
     container = release.container_id()
     start_gpu_pod(kube, "old")

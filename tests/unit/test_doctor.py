@@ -133,7 +133,8 @@ ON, OFF = f"{CRI}enable_cdi = true\n", f"{CRI}enable_cdi = false\n"
     [
         ("containerd://2.0.1", {}, "ok", "reads specs in /var/run/cdi"),
         ("containerd://2.0.1", {CONTAINERD: OFF}, "fail", f"enable_cdi = true in {CONTAINERD}"),
-        ("containerd://1.7.24", {}, "fail", "has CDI off"),
+        ("containerd://1.7.24", {CONTAINERD: ""}, "fail", "has CDI off"),
+        ("containerd://1.7.24", {}, "warn", "in no usual place"),
         ("containerd://1.7.24", {CONTAINERD: ON}, "ok", ""),
         ("containerd://1.6.9", {CONTAINERD: ON}, "fail", "too old"),
         ("containerd://1.7.2-k3s1", {f"{K3S}/config.toml": ON, CONTAINERD: OFF}, "ok", ""),
@@ -161,6 +162,10 @@ def test_cdi_in_the_runtime(tree, runtime, files, status, words):
     finding = check_cdi(tree.root, "/var/run/cdi", runtime)
     assert finding.status == status
     assert words in finding.message
+
+
+def test_an_unusual_cdi_folder_only_warns_if_containerds_file_is_not_found(tree):
+    assert check_cdi(tree.root, "/data/cdi", "containerd://2.1.0").status == "warn"
 
 
 @pytest.fixture

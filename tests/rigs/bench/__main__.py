@@ -15,9 +15,7 @@ import grpc
 from plugin.sim.node import SimNode, h100s
 from plugin.sim.sandbox import Sandbox
 from tests.rigs.bench.api import Api
-from tests.rigs.bench.common import (
-    BenchError,
-)
+from tests.rigs.bench.common import BenchError
 from tests.rigs.bench.report import Results, render_table, summarize
 from tests.rigs.bench.scenarios import Options, Round, Samples
 from tests.rigs.bench.scheduler import Scheduler

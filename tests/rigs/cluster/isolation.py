@@ -67,8 +67,10 @@ def isolate_files() -> None:
     }.items():
         Path(target).unlink(missing_ok=True)  # it may be a link to somewhere that is not private
         write(target, text)
-    for target in ("/etc/cdi", "/run/cdi", "/run/lock"):
+    for target in ("/etc/cdi", "/etc/containerd", "/run/cdi", "/run/lock"):
         Path(target).mkdir(exist_ok=True)
+    sh("mount", "-t", "tmpfs", "tmpfs", "/etc/containerd")
+    Path("/etc/containerd/config.toml").symlink_to(STATE / "containerd.toml")  # for the doctor
 
     # A small /dev: tests can add fake GPU nodes, and privileged pods get no disks.
     dev = SCRATCH / "dev"
