@@ -43,6 +43,7 @@ def share(tag, path, *flags):
 
 def qemu_command(args, image, control, gpu_options):
     cmdline = "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests"
+    cmdline += " numa_balancing=disable norandmaps init_on_alloc=0"  # They are costly to emulate.
     if not args.no_iommu:
         cmdline += " intel_iommu=on"
     if args.vfio_ids:
