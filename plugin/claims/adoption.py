@@ -60,6 +60,8 @@ class Adoption:
         self._faults: dict[str, str] = {}
         self._checkpoint, self._damage = self._read()
         is_current = self._checkpoint.boot_id in ("", boot_id)
+        if self._checkpoint.claims and not is_current:
+            log.info("no claim is adopted from %s: it is from before the last reboot", self._path)
         self._waiting = {
             uid: claim
             for uid, claim in (self._checkpoint.claims or {}).items()

@@ -152,7 +152,7 @@ def test_a_claim_that_is_not_in_force_is_prepared_as_new(handover, why):
     assert "/dev/nvidia0" in old.sandbox.prepare(old.ref("job")).nodes
     assert old.specs(".yaml") == set()
     assert "adopted the Go" not in old.sandbox.log
-    if why == "truncated":
+    if why != "only started":
         old.wait_logged("no claim is adopted")
 
 
