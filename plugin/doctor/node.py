@@ -36,7 +36,11 @@ def check_driver(report: NodeReport) -> Iterator[Finding]:
 def check_gpus(report: NodeReport) -> Iterator[Finding]:
     faults = reported(report, "NoGpus", "UnsupportedPlatform", "GpuUnhealthy", "GpuUnavailable")
     offered = sum(bool(gpu.devices) for gpu in report.gpus)
-    yield from failures("GPUs", faults, f"{offered} of {len(report.gpus)} are on offer")
+    count = f"{offered} of {len(report.gpus)} are on offer"
+    if not faults and reported(report, "DriverMissing"):
+        yield Finding("GPUs", "skip", f"{count}; mend the driver first")
+    else:
+        yield from failures("GPUs", faults, count)
     for message in reported(report, "ResetNeeded", "InstanceUnusable", "KernelLogUnreadable"):
         yield Finding("GPUs", "warn", message)
 

@@ -46,6 +46,11 @@ def test_a_healthy_node_passes_every_check():
     assert len(findings) == 10
 
 
+def test_gpus_are_not_called_fine_while_the_driver_is_missing():
+    findings = check_node(node_report("DriverMissing", driver=None))
+    assert [finding.status for finding in findings if finding.check == "GPUs"] == ["skip"]
+
+
 @pytest.mark.parametrize(
     ("reasons", "verdict"),
     [
