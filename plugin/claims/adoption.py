@@ -79,6 +79,11 @@ class Adoption:
             problems.append(Problem("CheckpointDamaged", message))
         return problems + self._folder.problems()
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether a restart would know of every release."""
+        return not self._unsaved
+
     def catch_up(self, snapshot: Snapshot) -> None:
         """Adopt whichever claims have come within reach."""
         if not self._waiting:
@@ -127,7 +132,6 @@ class Adoption:
         with suppress(PluginError):
             for key in list(self._unsaved):
                 self._mark(key, self._marks[key])
-                self._unsaved.remove(key)
 
     def _read(self) -> tuple[Checkpoint, str]:
         """Also what is wrong with it."""
@@ -216,6 +220,7 @@ class Adoption:
     def _mark(self, key: str, mark: str) -> None:
         self._folder.save(key, mark)
         self._marks[key] = mark
+        self._unsaved.discard(key)
 
 
 @contextmanager

@@ -102,7 +102,7 @@ class Claims:
         with suppress(PluginError):  # Then the records stay, and the next start tries again.
             for uid in self._store.of_earlier_boots():
                 self._specs.remove(uid)  # Its minors may be other GPUs' by now.
-            self._store.forget_earlier_boots()
+            self._store.begin_boot()
         for uid in self._store.damaged():
             if devices := self._specs.devices_named(uid):
                 self._salvaged[uid] = devices
@@ -118,7 +118,7 @@ class Claims:
         self._adoption.catch_up(snapshot)
         self._changes.settle_in_background()
         for uid in self._store.released():
-            if self._changes.is_saved:
+            if self._changes.is_saved and self._adoption.is_saved:
                 self._store.unmark(uid)
         uids = set(self._store.uids())
         if uids and snapshot == self._specs_follow:
@@ -196,7 +196,7 @@ class Claims:
         self._specs.remove(uid)
         self._adoption.release(uid)
         indebted = self._changes.disown(uid)
-        if indebted and not self._changes.is_saved:
+        if (indebted and not self._changes.is_saved) or not self._adoption.is_saved:
             self._store.mark_released(uid)
         self._store.delete(uid)
         self._on_release()

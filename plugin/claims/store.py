@@ -100,10 +100,13 @@ class ClaimStore:
         uids = {path.stem for path in self._current.parent.glob("*/*.json")}
         return sorted(uids - self._plans.keys())
 
-    def forget_earlier_boots(self) -> None:
+    def begin_boot(self) -> None:
+        """Forget the earlier ones, and make this one's folder while the disk has room."""
         for folder in self._current.parent.glob("*"):
             if folder != self._current:
                 shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            self._current.mkdir(parents=True, exist_ok=True)
 
     def damaged(self) -> set[str]:
         return self._folder.damaged() - self._plans.keys()

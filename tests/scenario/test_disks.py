@@ -12,6 +12,7 @@ from plugin.sim.node import h100s
 from tests.support.dividing import refusal
 from tests.support.handover import LONG, Handover
 from tests.support.kinds import Scene
+from tests.support.traces import leftovers
 
 INSIDE = "GPU_DRA_TEST_OWN_MOUNTS"
 UNSHARE = ("unshare", "--mount", "--propagation=private")
@@ -107,7 +108,8 @@ class TestDisks:
 class TestDisksDuringAHandover:
     __test__ = INSIDE in os.environ
 
-    def test_a_pod_ends_before_its_claim_is_adopted_and_a_restart_knows_it(self, build):
+    @pytest.mark.parametrize("killed", ["while it is full", "once there is room"])
+    def test_a_pod_ends_before_its_claim_is_adopted_and_a_restart_knows_it(self, build, killed):
         node, sandbox = build(h100s(1))
         old = Handover(node, sandbox)
         with mounted(sandbox.data_dir, "-t", "tmpfs", "-o", "size=1m", "small"):
@@ -118,12 +120,17 @@ class TestDisksDuringAHandover:
             sandbox.start()
             with full(sandbox.data_dir):
                 old.end("job")
+                if killed == "while it is full":
+                    sandbox.stop(signal.SIGKILL)
             assert old.specs() == set()
-            sandbox.wait_for(lambda: any(sandbox.data_dir.glob("adopted/*.json")), "the record")
+            if killed == "once there is room":
+                sandbox.wait_for(lambda: any(sandbox.data_dir.glob("adopted/*.json")), "the mark")
+                sandbox.stop(signal.SIGKILL)
 
-            sandbox.stop(signal.SIGKILL)
             away.rename(node.driver_root)
             sandbox.start()
-            sandbox.wait_for(lambda: old.hardware(0).time_slice == 0, "the undo")
+            old.wait_logged("adopted the Go driver's claim")
             assert old.listed().keys() == old.specs() == set()
+            sandbox.wait_for(lambda: old.hardware(0).time_slice == 0, "the undo")
+            sandbox.wait_for(lambda: not leftovers(sandbox), "the claim's files to go")
             sandbox.stop()
