@@ -21,6 +21,7 @@ from plugin.model.opaque import VfioDeviceConfig
 
 KIND = f"k8s.{DRIVER_NAME}/claim"
 _FILE_PREFIX = KIND.replace("/", "-") + "_"
+_GO_SUFFIX = ".yaml"
 
 
 class Specs:
@@ -41,10 +42,6 @@ class Specs:
         self._pool = pool
         self._with_metadata = with_metadata
         remove_unfinished(cdi_dir)
-        self._go_specs = {
-            path.stem.removeprefix(_FILE_PREFIX): path
-            for path in cdi_dir.glob(f"{_FILE_PREFIX}*.yaml")
-        }
         self._go_metadata: dict[str, list[Path]] = {}
         """The specs by which the Go driver mounts each claim's metadata files."""
         for path in cdi_dir.glob(f"{DRIVER_NAME}_metadata_*_*.json"):
@@ -82,13 +79,13 @@ class Specs:
             ]
 
         listed = tuple(cdi.Device(name, edits) for name, edits in devices.items())
-        spec, theirs = cdi.Spec(cdi.VERSION, KIND, listed, common).encode(), self._go_specs.get(uid)
+        spec = cdi.Spec(cdi.VERSION, KIND, listed, common).encode()
         try:
             for path, data in files.items():
                 ensure_content(path, data)
             path = self._path(uid)
             # The Go driver's spec has the same ids. Side by side, each would void the other.
-            if theirs and theirs.exists():
+            if (theirs := self._path(uid, _GO_SUFFIX)).exists():
                 ensure_content(theirs, spec)
                 theirs.replace(path)
             ensure_content(path, spec)
@@ -101,7 +98,7 @@ class Specs:
 
     def withdraw(self, uid: str) -> None:
         """Remove the spec alone, so that no new container starts with it."""
-        for path in filter(None, (self._path(uid), self._go_specs.get(uid))):
+        for path in (self._path(uid), self._path(uid, _GO_SUFFIX)):
             try:
                 remove(path)
             except OSError as error:
@@ -134,8 +131,8 @@ class Specs:
             return {name[len(_FILE_PREFIX) : -5] for name in names if name.endswith(".json")}
         return set()
 
-    def _path(self, uid: str) -> Path:
-        return self._cdi_dir / f"{_FILE_PREFIX}{uid}.json"
+    def _path(self, uid: str, suffix: str = ".json") -> Path:
+        return self._cdi_dir / f"{_FILE_PREFIX}{uid}{suffix}"
 
     def _go_ids(self, plan: Plan, grant: Grant) -> list[str]:
         """The id of an adopted request's metadata file, which the checkpoint leaves out."""

@@ -262,6 +262,18 @@ def test_an_adoption_that_a_crash_cut_short_is_finished(handover, lost):
     assert (old.hardware(0).instances, old.hardware(0).mig_enabled) == ([], False)
 
 
+def test_a_spec_that_the_go_driver_writes_after_our_start_gives_way(handover):
+    old = handover(1)
+    old.write()
+    old.sandbox.start()
+    claim = old.add("late", old.gpu(0))
+    assert "/dev/nvidia0" in old.sandbox.prepare(old.ref("late")).nodes
+    assert old.specs(".yaml") == set()
+    claim.write_spec(old.sandbox.cdi_dir)
+    old.end("late")
+    assert old.specs() == set()
+
+
 def test_a_claim_is_adopted_again_if_the_go_driver_has_prepared_it_again(handover):
     old = handover(1)
     claim = old.add("job", old.gpu(0))
