@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 import re
+import statistics
 import sys
 import tempfile
 import time
@@ -18,9 +19,13 @@ CHEAP = ("bystander", "pre-bound", "whole", "pre-bound", "share", "undivided")
 COSTLY = ("on-demand", "mig-1g", "sliced", "mig-3g", "sliced-share")
 COSTLY_EVERY = 200
 SAMPLES, WARM_UP_SAMPLES = 10, 2
+MEMORY = "memory KiB"
 # Pools of threads and of connections fill up on demand.
 # One lost for each costly claim of a kind would make 8.
-ALLOWED_GROWTH = {"memory KiB": 1024, "descriptors": 4, "threads": 4, "children": 0, "files": 0}
+ALLOWED_GROWTH = {MEMORY: 4096, "descriptors": 4, "threads": 4, "children": 0, "files": 0}
+# Memory steps up by 1 MiB when Python moves its table of interned strings, which pathlib wears out.
+# A leak shows in most samples.
+ALLOWED_BYTES_PER_CYCLE = 128
 
 
 def measure(sandbox: Sandbox) -> dict[str, int]:
@@ -28,7 +33,7 @@ def measure(sandbox: Sandbox) -> dict[str, int]:
     status = (process / "status").read_text()
     tasks = list((process / "task").iterdir())
     return {
-        "memory KiB": int(re.search(r"RssAnon:\s+(\d+)", status)[1]),
+        MEMORY: int(re.search(r"RssAnon:\s+(\d+)", status)[1]),
         "descriptors": len(os.listdir(process / "fd")),
         "threads": len(tasks),
         "children": sum(len((task / "children").read_text().split()) for task in tasks),
@@ -83,7 +88,10 @@ def main() -> int:
     grown = [name for name, most in ALLOWED_GROWTH.items() if last[name] - warm[name] > most]
     for name in grown:
         print(f"not flat: {name} went from {warm[name]} to {last[name]}")
-    return bool(grown)
+    pairs = itertools.pairwise(samples[WARM_UP_SAMPLES - 1 :])
+    drift = statistics.median(b[MEMORY] - a[MEMORY] for a, b in pairs) * 1024 * SAMPLES / cycles
+    print(f"median growth: {drift:.0f} bytes a cycle, of {ALLOWED_BYTES_PER_CYCLE} allowed")
+    return bool(grown) or drift > ALLOWED_BYTES_PER_CYCLE
 
 
 if __name__ == "__main__":
