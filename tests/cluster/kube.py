@@ -131,9 +131,6 @@ class Kube:
         run(*RIG, "start", component)
         self._stopped.discard(component)
 
-    def load_image(self, path: Path | str) -> None:
-        run(*RIG, "load-image", Path(path).resolve())
-
     def release_claims(self) -> None:
         """Delete the pods that use claims. Call this while their plugin still runs."""
         for component in CONTROL_PLANE + NODE:

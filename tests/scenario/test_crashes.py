@@ -1,7 +1,7 @@
 """SIGKILL at each step that changes something, for every kind of claim.
 
-With ALL_CRASHES=1 every step is tried: those of a call once before a retry and once before an
-unprepare, and those of recovery before each in turn. Otherwise a few are, spread evenly.
+With ALL_CRASHES=1 every step is tried, once before a retry and once before an unprepare.
+Otherwise a few are, spread evenly, before each in turn.
 """
 
 import itertools
@@ -15,18 +15,22 @@ import grpc
 import pytest
 
 from plugin.model.errors import PluginError
+from plugin.sim.node import h100s
 from tests.support.dividing import hardware
+from tests.support.handover import Handover
 from tests.support.health import alter
 from tests.support.kinds import KINDS, Scene
 from tests.support.steps import Steps
+from tests.support.traces import leftovers
 
 ALL = os.environ.get("ALL_CRASHES") == "1"
 
 
-def chosen(steps, share):
-    """Their numbers, from 1."""
+def chosen(steps, share, calls):
+    """Their numbers, from 1, each with the call that is to follow the kill."""
     spread = {len(steps) * (2 * n + 1) // (2 * share) + 1 for n in range(share)}
-    return [nth for nth in range(1, len(steps) + 1) if ALL or nth in spread]
+    numbers = [nth for nth in range(1, len(steps) + 1) if ALL or nth in spread]
+    return [(nth, next(calls)) for nth in numbers for _ in range(2 if ALL else 1)]
 
 
 class Crashes:
@@ -121,10 +125,9 @@ class Crashes:
 def test_a_kill_at_any_step_ends_right(build, kind):
     crashes, calls = Crashes(build, kind), itertools.cycle(["prepare", "unprepare"])
     for call, steps in crashes.steps_of.items():
-        for nth in chosen(steps, share=2):
-            for then in itertools.islice(calls, 2 if ALL else 1):
-                crashes.kill_during(call, nth)
-                crashes.restart_and(then)
+        for nth, then in chosen(steps, 2, calls):
+            crashes.kill_during(call, nth)
+            crashes.restart_and(then)
 
     # Recovery has most to do if the hardware is changed, and the claim's record is about to.
     for call, steps in crashes.steps_of.items():
@@ -132,13 +135,51 @@ def test_a_kill_at_any_step_ends_right(build, kind):
         crashes.kill_during(call, first)
         recovery = crashes.recover(0)
         crashes.restart_and(next(calls))
-        for nth in chosen(recovery, share=1):
+        for nth, then in chosen(recovery, 1, calls):
             crashes.kill_during(call, first)
             crashes.recover(nth)
-            crashes.restart_and(next(calls))
+            crashes.restart_and(then)
 
     print(f"kills for {kind}: {crashes.kills}")
     assert all(crashes.kills[phase] for phase in ("prepare", "unprepare", "recovery"))
+
+
+@pytest.mark.parametrize("phase", ["adoption", "unprepare"])
+def test_a_kill_at_any_step_of_an_adopted_claim_ends_right(build, phase):
+    flag = "--feature-gates=DynamicMIG=true"
+
+    def kill_at(nth, then):
+        """On a new node each time, since a claim is adopted only once."""
+        old = Handover(*build(h100s(1)))
+        sandbox, steps = old.sandbox, Steps(old.sandbox)
+        old.add("part", *old.divide(0, 0))
+        old.write()
+        steps.kill_at(nth if phase == "adoption" else 0)
+        sandbox.process = daemon = sandbox.launch(flag)
+        sandbox.wait_for(
+            lambda: daemon.poll() or (old.specs(".json") and sandbox.kubelet.register()), "its spec"
+        )
+        if phase == "unprepare":
+            steps.kill_at(nth)
+            with suppress(grpc.RpcError):
+                old.end("part")
+        sandbox.stop(signal.SIGKILL)
+        taken = steps.taken()
+        steps.kill_at(0)
+
+        sandbox.start(flag)
+        if then == "prepare":
+            assert "/dev/nvidia0" in sandbox.prepare(old.ref("part")).nodes
+            assert len(old.hardware(0).instances) == 1
+        old.end("part")
+        sandbox.wait_for(lambda: not old.hardware(0).mig_enabled, "the undo")
+        sandbox.wait_for(lambda: not leftovers(sandbox), "the claim's files to go")
+        assert old.hardware(0).instances == []
+        sandbox.stop()
+        return taken
+
+    plan = chosen(kill_at(0, "prepare"), 2, itertools.cycle(["prepare", "unprepare"]))
+    assert sum(len(kill_at(nth, then)) == nth for nth, then in plan), "no kill came at its step"
 
 
 def test_a_kill_inside_an_nvml_call_leaves_no_half_of_a_partition(build):

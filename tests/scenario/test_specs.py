@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 
+from plugin.model.errors import PluginError
 from plugin.sim.container import create_container
 from plugin.sim.driver import install_files
 from plugin.sim.node import DRIVER_VERSION
@@ -38,6 +39,17 @@ def test_a_container_gets_its_own_gpu_and_the_whole_driver(running):
         "/usr/lib64/libGLX_nvidia.so.0",
         "/etc/vulkan/icd.d/nvidia_icd.json",
     }
+
+
+@pytest.mark.parametrize("name", ["nvidia0", "nvidiactl"])
+def test_a_device_file_that_has_just_gone_fails_the_next_prepare(build, name):
+    node, sandbox = build()
+    sandbox.start("--rescan-interval=3600")
+    sandbox.prepare(claim := sandbox.allocate("job", "gpu-0"))
+    sandbox.unprepare(claim)
+    (node.kernel.dev / name).unlink()
+    with pytest.raises(PluginError, match=f"/dev/{name} does not exist"):
+        sandbox.prepare(claim, timeout=3)
 
 
 def test_case_16_gke_has_its_driver_in_one_tree_and_its_devices_in_another(build):
