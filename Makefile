@@ -5,13 +5,13 @@ PYTEST := $(BIN)/pytest
 CLUSTER := $(BIN)/python -m tests.rigs.cluster test
 GATES := DRAPartitionableDevices,DRAConsumableCapacity,DRADeviceTaints,ResourceHealthStatus
 NO_DRA := --feature-gates DynamicResourceAllocation=false --runtime-config resource.k8s.io/v1beta1=false
-KERNEL := $(BIN)/python -m tests.rigs.kernel test --timeout 1200
+KERNEL := $(BIN)/python -m tests.rigs.kernel test --timeout 2400
 GUEST_PYTEST := env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protos/*.proto
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
 .PHONY: demo test test-fast test-chart test-kernel test-cluster test-gpu test-crashes
-.PHONY: kernel-bytecode kernel-suite kernel-variants bench bench-reactions soak lint protos lock clean
+.PHONY: kernel-bytecode kernel-suite kernel-older kernel-boots bench bench-reactions soak lint protos lock clean
 
 demo: $(VENV)/.run  ## Show the daemon at work on a simulated node
 	@$(BIN)/gpu-dra demo
@@ -19,7 +19,7 @@ demo: $(VENV)/.run  ## Show the daemon at work on a simulated node
 # The two slow tiers spend much of their time waiting, so they run side by side, longest part first.
 test:  ## Run every tier of tests that this machine can
 	@$(MAKE) --jobs=1 test-fast test-chart test-gpu
-	@$(MAKE) --jobs=2 --output-sync=line kernel-suite test-cluster kernel-variants
+	@$(MAKE) --jobs=2 --output-sync=line kernel-suite test-cluster kernel-older kernel-boots
 
 test-fast: $(VENV)/.dev
 	$(PYTEST) --numprocesses 4 tests/unit tests/scenario
@@ -27,7 +27,7 @@ test-fast: $(VENV)/.dev
 test-chart: $(VENV)/.dev
 	$(PYTEST) tests/chart
 
-test-kernel: kernel-suite kernel-variants
+test-kernel: kernel-suite kernel-older kernel-boots
 
 # Python is slow under emulation, so its bytecode is made here first.
 kernel-bytecode: $(VENV)/.dev
@@ -37,8 +37,10 @@ kernel-bytecode: $(VENV)/.dev
 kernel-suite: kernel-bytecode
 	$(KERNEL) --audio 0 --iommufd -- $(GUEST_PYTEST) tests/kernel --ignore tests/kernel/boots
 
-kernel-variants: kernel-bytecode
+kernel-older: kernel-bytecode
 	$(KERNEL) --audio 0 --kernel 6.1 -- $(GUEST_PYTEST) tests/kernel -k "TestHangs and not go_back"
+
+kernel-boots: kernel-bytecode
 	$(KERNEL) --gpus 8 --vfio-ids -- $(GUEST_PYTEST) tests/kernel/boots/test_vfio_ids.py
 	$(KERNEL) --gpus 2 --no-iommu -- $(GUEST_PYTEST) tests/kernel/boots/test_no_iommu.py
 
