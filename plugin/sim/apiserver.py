@@ -151,7 +151,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.api.connections.discard(self.connection)
 
     def do_GET(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        length = int(self.headers.get("Content-Length", 0))
+        if len(data := self.rfile.read(length)) < length:
+            return  # The client was killed.
+        body = json.loads(data or "{}")
         token = self.headers.get("Authorization", "").partition(" ")[2]
         try:
             code, answer = 200, self.server.api.answer(self.command, self.path, token, body)
