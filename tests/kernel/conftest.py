@@ -33,5 +33,6 @@ def sandbox(machine):
         closing(ForkingSandbox(Path(folder), environment)) as sandbox,
     ):
         sandbox.pause = 0.3  # Under emulation, a busy wait would starve the daemon.
+        sandbox.slowness = 4  # And a short deadline would pass before NVML has answered.
         yield sandbox
         print(sandbox.log)

@@ -137,7 +137,7 @@ class OnDemandContract(Contract):
     def test_case_2_a_vm_and_a_container_never_share_a_gpu(self, machine, sandbox):
         start(sandbox)
         vm, job = vm_claim(sandbox, "gpu-1"), sandbox.allocate("job", "gpu-1")
-        answers = sandbox.kubelet.prepare(vm, job, timeout=24)
+        answers = sandbox.kubelet.prepare(vm, job, timeout=45)
         [winner] = (claim for claim in (vm, job) if not answers[claim.uid].error)
         assert machine.driver(machine.gpus[1]) == ("vfio-pci" if winner == vm else "nvidia")
 

@@ -46,6 +46,7 @@ def vm_claim(sandbox, *devices, name="vm", **iommu):
 
 def refusal(sandbox, claim, timeout=45):
     """The error that prepare answers with. What is worth retrying takes a third of `timeout`."""
+    timeout = min(45, timeout * getattr(sandbox, "slowness", 1))
     with pytest.raises(PluginError, match=f"^{re.escape(f'claim {claim}')}: ") as raised:
         sandbox.prepare(claim, timeout=timeout)
     return str(raised.value)
