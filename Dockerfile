@@ -1,7 +1,7 @@
 # A Debian or Ubuntu image whose python3, installed here if need be, is 3.11 or later.
 ARG BASE=debian:bookworm-slim
-# NVIDIA's container-toolkit image, to take nvidia-cdi-hook from. By default there is no hook.
-ARG TOOLKIT_IMAGE=no-toolkit
+# NVIDIA's container-toolkit image, to take nvidia-cdi-hook from; or no-toolkit, to do without.
+ARG TOOLKIT_IMAGE=nvcr.io/nvidia/k8s/container-toolkit:v1.20.0
 
 FROM ${BASE} AS runtime
 RUN apt-get update \
@@ -37,6 +37,8 @@ RUN /opt/pip/bin/pip install --no-compile --no-deps --no-warn-script-location --
 FROM runtime
 COPY --from=dependencies /opt/gpu-dra/ /opt/gpu-dra/
 COPY --from=build /out/ /
+# Where NVML workers mount that daemon's socket, also if the root file system is read-only.
+RUN mkdir /run/nvidia-persistenced
 # With `void`, an NVIDIA runtime mounts nothing of the driver here, which would pin its version.
 ENV PATH=/opt/gpu-dra/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     NVIDIA_VISIBLE_DEVICES=void

@@ -20,6 +20,7 @@ CONTROL_NODES = (
     "/dev/nvidia-uvm-tools",
     "/dev/nvidia-modeset",
 )
+CAPABILITY_NODE = "/dev/nvidia-caps/nvidia-cap"
 SOCKETS = ("/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket")
 _EXTRAS = {
     "gdrcopy": ("/dev", "gdrdrv", ()),
@@ -42,6 +43,8 @@ _EXPECTED_LINKS = {
 
 NEWER_HOOKS = ("enable-cuda-compat", "disable-device-node-modification")
 """Toolkits before 1.17.8 lack some of these, and fail a container that asks for one."""
+NEWEST_HOOKS = ("update-application-profile",)
+"""From toolkit 1.20 on."""
 
 
 def driver_edits(files: DriverFiles, hook: str | None, lacking: Collection[str] = ()) -> Edits:
@@ -69,9 +72,21 @@ def device_nodes(dev_root: Root, paths: Iterable[str]) -> Edits:
     return Edits(device_nodes=tuple(nodes))
 
 
+def drm_links(hook: str, address: str, nodes: Edits) -> Edits:
+    """The names in /dev/dri/by-path by which graphics programs find the GPU's DRM nodes."""
+    names = (basename(node.path) for node in nodes.device_nodes)
+    links = [
+        f"../{name}::/dev/dri/by-path/pci-{address}-{kind}"
+        for name in names
+        for kind in ("card", "render")
+        if name.startswith(kind)
+    ]
+    return Edits(hooks=(_hook(hook, "create-symlinks", "--link", links),) if links else ())
+
+
 def capability_node(dev_root: Root, major: int, minor: int) -> Edits:
     """By its numbers, since the host has such a node only once a program has asked for it."""
-    path = f"/dev/nvidia-caps/nvidia-cap{minor}"
+    path = f"{CAPABILITY_NODE}{minor}"
     return Edits(device_nodes=(DeviceNode(path, dev_root.on_host(path), "c", major, minor, 0o444),))
 
 
@@ -109,31 +124,33 @@ def _mounted_names(library: Library) -> Iterator[str]:
     return (prefix + name for name in (library.name, *_links(library)))
 
 
+def _hook(path: str, name: str, flag: str, values: Iterable[str]) -> Hook:
+    program = ("nvidia-ctk", "hook") if basename(path) == "nvidia-ctk" else ("nvidia-cdi-hook",)
+    args = (*program, name, *(word for value in values for word in (flag, value)))
+    return Hook("createContainer", path, args, env=("NVIDIA_CTK_DEBUG=false",))
+
+
 def _through_hook(files: DriverFiles, hook: str, lacking: Collection[str]) -> Edits:
-    program = ("nvidia-ctk", "hook") if basename(hook) == "nvidia-ctk" else ("nvidia-cdi-hook",)
-
-    def call(name: str, flag: str = "", values: Iterable[str] = ()) -> Hook:
-        arguments = (word for value in values for word in (flag, value))
-        args = (*program, name, *arguments)
-        return Hook("createContainer", hook, args, env=("NVIDIA_CTK_DEBUG=false",))
-
     links = (
         f"{'../' * name.count('/')}{library.name}::{dirname(library.path)}/{name}"
         for library in files.libraries
         for name in _links(library)
     )
     folders = dict.fromkeys(dirname(library.path) for library in files.libraries)
-    hooks = (
-        call("create-symlinks", "--link", links),
-        call("enable-cuda-compat", "--host-driver-version", [files.version]),
-        call("update-ldcache", "--folder", folders),
-        call("disable-device-node-modification"),
-    )
+    calls: dict[str, tuple[str, Iterable[str]]] = {
+        "create-symlinks": ("--link", links),
+        "enable-cuda-compat": ("--host-driver-version", [files.version]),
+        "update-ldcache": ("--folder", folders),
+        "disable-device-node-modification": ("", ()),
+        "update-application-profile": ("", ()),
+    }
     return Edits(
         env=(f"NVIDIA_CTK_LIBCUDA_DIR={dirname(files.nvml)}",),
         mounts=tuple(
             Mount(files.root.on_host(library.path), library.path, READ_ONLY)
             for library in files.libraries
         ),
-        hooks=tuple(entry for entry in hooks if entry.args[len(program)] not in lacking),
+        hooks=tuple(
+            _hook(hook, name, *call) for name, call in calls.items() if name not in lacking
+        ),
     )

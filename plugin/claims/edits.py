@@ -1,6 +1,6 @@
 """What a container needs in order to use one device."""
 
-from cdi.nvidia import NO_OTHER_GPUS, capability_node, device_nodes, extra_edits
+from cdi.nvidia import NO_OTHER_GPUS, capability_node, device_nodes, drm_links, extra_edits
 from cdi.root import Root
 from cdi.spec import DeviceNode, Edits, Mount
 from plugin.host.driver import Driver
@@ -25,14 +25,16 @@ class DeviceEdits:
         """A whole GPU, or one MIG instance of it."""
         assert gpu.facts
         minor = gpu.facts.minor
-        own = f"/dev/nvidia{minor}"
-        edits = device_nodes(driver.dev_root, [own, *self._sysfs.drm_nodes(gpu.address)])
-        present = {node.path for node in (edits + driver.shared).device_nodes}
-        if missing := [path for path in (own, "/dev/nvidiactl") if path not in present]:
+        edits = device_nodes(driver.dev_root, [own := f"/dev/nvidia{minor}"])
+        if not edits.device_nodes:
             raise Busy(
-                f"{gpu}: {driver.dev_root.on_host(missing[0])} does not exist; run nvidia-smi on "
-                "the host to create it, or set --nvidia-dev-root"
+                f"{gpu}: {driver.dev_root.on_host(own)} does not exist; run nvidia-smi on the "
+                "host to create it, or set --nvidia-dev-root"
             )
+        if instance is None or gpu.facts.mig.profile(instance.placement).has_graphics:
+            edits += (drm := device_nodes(driver.dev_root, self._sysfs.drm_nodes(gpu.address)))
+            if driver.link_hook:
+                edits += drm_links(driver.link_hook, gpu.address, drm)
         if instance:
             for numbers in self._proc.mig_capabilities(minor, instance.gi, instance.ci):
                 edits += capability_node(driver.dev_root, *numbers)

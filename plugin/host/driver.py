@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from posixpath import dirname
 
 from cdi.driver_files import NVML, DriverFiles, library_dirs, scan_driver
-from cdi.nvidia import NEWER_HOOKS, SOCKETS, driver_edits, shared_edits
+from cdi.nvidia import SOCKETS, driver_edits, shared_edits
 from cdi.root import Root
 from cdi.spec import Edits
+from plugin.host.hook import USUAL_HOOKS, choose_hook
 from plugin.host.sysfs import Sysfs
 
 AUTO = "auto"
 _USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
-_USUAL_HOOKS = ("/usr/local/nvidia/toolkit/nvidia-cdi-hook", "/usr/bin/nvidia-cdi-hook")
+_PERSISTENCED = "/run/nvidia-persistenced"
 
 Stamp = tuple[int, int, int] | None
 
@@ -48,6 +49,9 @@ class Driver:
     edits: Edits
     nvml_stamp: Stamp
     shared: Edits = field(default_factory=Edits)
+    link_hook: str | None = None
+    """The hook that may make links in a container."""
+    has_hook: bool = False
 
     @property
     def nvml_library(self) -> str:
@@ -96,6 +100,14 @@ class DriverFinder:
             bool(driver) and driver == last.driver and list(map(stamp, last.paths)) == last.stamps
         )
 
+    def persistenced_folder(self) -> str:
+        """Where nvidia-persistenced has its socket, or would have, as we see it."""
+        if (driver := self._last.driver) is None:
+            return ""
+        root = driver.files.root
+        found = root.resolve(_PERSISTENCED) or root.resolve(f"/var{_PERSISTENCED}")
+        return root.in_view(found or _PERSISTENCED)
+
     def watched_paths(self) -> list[str]:
         """Where a change would mean that the driver has come or gone."""
         if driver := self._last.driver:
@@ -115,11 +127,12 @@ class DriverFinder:
         root = driver.files.root
         sockets = (f"{prefix}{dirname(path)}" for prefix in ("", "/var") for path in SOCKETS)
         others = (f"{other}/usr" for other in self._roots())
+        hooks = filter(None, (self._settings.hook, *USUAL_HOOKS))
         paths = (
             driver.nvml_library,
             driver.dev_root.in_view("/dev"),
             *map(root.in_view, ("/dev", *driver.files.folders, *sockets)),
-            *map(self._host.in_view, (*map(dirname, _USUAL_HOOKS), *others)),
+            *map(self._host.in_view, (*map(dirname, hooks), *others)),
         )
         return tuple(dict.fromkeys(paths))
 
@@ -144,9 +157,14 @@ class DriverFinder:
         if files is None:
             return None
         self._mount_may_be_stale |= files.root.view != self._settings.mount
-        edits = driver_edits(files, *self._hook())
+        hook, left_out = self._hook()
         return Driver(
-            files, self._dev_root(files.root), edits, stamp(files.root.in_view(files.nvml))
+            files,
+            self._dev_root(files.root),
+            driver_edits(files, hook, left_out),
+            stamp(files.root.in_view(files.nvml)),
+            link_hook=None if "create-symlinks" in left_out else hook,
+            has_hook=hook is not None,
         )
 
     def _dev_root(self, driver_root: Root) -> Root:
@@ -158,14 +176,9 @@ class DriverFinder:
         return driver_root if driver_root.exists("/dev/nvidiactl") else self._host
 
     def _hook(self) -> tuple[str | None, list[str]]:
-        """The hook's path on the host, and the subcommands that its binary does not name."""
-        given, disabled = self._settings.hook, list(self._settings.disabled_hooks)
-        path = given or next(filter(self._host.exists, _USUAL_HOOKS), None)
-        if "all" in disabled:
+        """The hook's path on the host, and the subcommands to leave out."""
+        settings = self._settings
+        if "all" in settings.disabled_hooks:
             return None, []
-        if path is None:
-            return self._settings.spare_hook or None, disabled
-        program = self._host.read(path)
-        is_binary = program.startswith(b"\x7fELF")
-        lacking = [name for name in NEWER_HOOKS if is_binary and name.encode() not in program]
-        return given or self._host.on_host(path), lacking + disabled
+        path, lacking = choose_hook(self._host, settings.hook, settings.spare_hook)
+        return path, [*lacking, *settings.disabled_hooks]

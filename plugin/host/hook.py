@@ -1,17 +1,21 @@
-"""The nvidia-cdi-hook that our image may bring. Runtimes run hooks from the host."""
+"""nvidia-cdi-hook: which one containers get, and what it can do. Runtimes run it from the host."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 from cdi.files import ensure_content
+from cdi.nvidia import NEWER_HOOKS, NEWEST_HOOKS
+from cdi.root import Root
 
 log = logging.getLogger(__name__)
 
 _IN_IMAGE = Path("/usr/bin/nvidia-cdi-hook")
+USUAL_HOOKS = ("/usr/local/nvidia/toolkit/nvidia-cdi-hook", str(_IN_IMAGE))
 
 
 def export_hook(data_dir: Path, source: Path = _IN_IMAGE) -> str:
-    """Copy it to where the host sees it, and return that path; empty if there is none."""
+    """Copy the image's to where the host sees it, and return that path; empty if there is none."""
     target = data_dir / source.name
     try:
         ensure_content(target, source.read_bytes(), mode=0o755)
@@ -20,3 +24,30 @@ def export_hook(data_dir: Path, source: Path = _IN_IMAGE) -> str:
             log.warning("cannot copy %s to %s: %s", source, data_dir, error.strerror)
         return ""
     return str(target)
+
+
+def choose_hook(host: Root, given: str, spare: str) -> tuple[str | None, Collection[str]]:
+    """The hook's path on the host, and the subcommands that it lacks.
+
+    `spare` is from `export_hook`. With no mount of the host, `host` may be our own container: then
+    a given path cannot be checked, and a hook in /usr/bin is surely there only as our copy.
+    """
+    sees_host = host.view != "/"
+    if given and (host.exists(given) or not sees_host):
+        return given, _lacking(host, given)
+    if given:
+        log.warning("%s does not exist on the host, so it is not used as the CDI hook", given)
+    usual = USUAL_HOOKS if sees_host or not spare else USUAL_HOOKS[:1]
+    if path := next(filter(host.exists, usual), None):
+        return host.on_host(path), _lacking(host, path)
+    if spare:
+        return spare, _lacking(Root("/", "/"), spare)
+    return None, ()
+
+
+def _lacking(root: Root, path: str) -> Collection[str]:
+    """Going by the names in its binary. The GPU Operator puts a script in front of that."""
+    for candidate in (path, f"{path}.real"):
+        if (program := root.read(candidate)).startswith(b"\x7fELF"):
+            return [name for name in NEWER_HOOKS + NEWEST_HOOKS if name.encode() not in program]
+    return NEWEST_HOOKS

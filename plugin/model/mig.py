@@ -1,5 +1,7 @@
 """MIG: the ways in which a GPU can be divided, and the instances that it has."""
 
+import re
+
 from msgspec import Struct
 
 
@@ -11,6 +13,10 @@ class Profile(Struct, frozen=True):
     """In memory slices."""
     starts: tuple[int, ...]
     capacity: dict[str, int]
+
+    @property
+    def has_graphics(self) -> bool:
+        return "gfx" in re.split("[+,]", self.name)[1:]
 
 
 class Placement(Struct, frozen=True):

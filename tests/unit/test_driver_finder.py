@@ -83,7 +83,8 @@ def test_case_16_the_dev_root_is_found_separately(tree, finder, file, given, exp
         ([OPERATOR + PACKAGED_HOOK], "", set()),
         ([PACKAGED_HOOK], "", {PACKAGED_HOOK}),
         ([PACKAGED_HOOK, TOOLKIT_HOOK], "", {TOOLKIT_HOOK}),
-        ([PACKAGED_HOOK], "/opt/nvidia-ctk", {"/opt/nvidia-ctk"}),
+        ([PACKAGED_HOOK, "/opt/nvidia-ctk"], "/opt/nvidia-ctk", {"/opt/nvidia-ctk"}),
+        ([PACKAGED_HOOK], "/opt/nvidia-ctk", {PACKAGED_HOOK}),  # No container would start.
     ],
 )
 def test_a_hook_is_used_if_given_or_found_on_the_host(tree, finder, installed, given, expected):
@@ -91,6 +92,27 @@ def test_a_hook_is_used_if_given_or_found_on_the_host(tree, finder, installed, g
     for path in installed:
         tree.put(path)
     assert {hook.path for hook in finder(hook=given).current().edits.hooks} == expected
+
+
+OLDEST = ["create-symlinks", "update-ldcache"]
+NEWER = [*OLDEST, "enable-cuda-compat", "disable-device-node-modification"]
+
+
+@pytest.mark.parametrize("names", [OLDEST, NEWER, [*NEWER, "update-application-profile"]])
+@pytest.mark.parametrize("suffix", ["", ".real"])
+def test_a_hook_is_asked_only_for_what_its_binary_has(tree, finder, names, suffix):
+    tree.driver(f"{OPERATOR}/usr/lib64")
+    tree.put(TOOLKIT_HOOK, f'#! /bin/sh\n{TOOLKIT_HOOK}.real "$@"\n'.encode())
+    tree.put(TOOLKIT_HOOK + suffix, b"\x7fELF" + " ".join(names).encode())
+    assert {hook.args[1] for hook in finder().current().edits.hooks} == set(names)
+
+
+def test_the_images_hook_serves_a_host_that_has_none(tree, finder):
+    tree.driver(f"{OPERATOR}/usr/lib64")
+    tree.put("/spare", b"\x7fELF update-application-profile")
+    hooks = finder(spare_hook=str(tree.path("/spare"))).current().edits.hooks
+    assert {hook.path for hook in hooks} == {str(tree.path("/spare"))}
+    assert hooks[-1].args == ("nvidia-cdi-hook", "update-application-profile")
 
 
 def test_files_are_scanned_again_only_after_a_change(tree, finder, monkeypatch):

@@ -18,7 +18,8 @@ def build_product(archive: Path) -> None:
     with locked_cache():
         store = cached("builder", install_base)
         buildah(store, "build", "--layers", "--isolation=chroot", "--pull-never",
-                f"--build-arg=BASE={BASE_IMAGE}", f"--volume={CERTIFICATES}:{CERTIFICATES}:ro",
+                f"--build-arg=BASE={BASE_IMAGE}", "--build-arg=TOOLKIT_IMAGE=no-toolkit",
+                f"--volume={CERTIFICATES}:{CERTIFICATES}:ro",
                 f"--tag={PRODUCT_IMAGE}", REPOSITORY)  # fmt: skip
         buildah(store, "push", PRODUCT_IMAGE, f"docker-archive:{archive}:{PRODUCT_IMAGE}")
     say(f"built {PRODUCT_IMAGE} in {time.monotonic() - began:.0f} s")
