@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from plugin.inventory.snapshot import Snapshot
 from plugin.kube.api import Api, ApiError, Json
 from plugin.kube.features import fallbacks, probe_features, without_dropped
@@ -42,6 +44,7 @@ class Publisher:
         self._mirror = Mirror(api, self._discover_path, selector, self.wake)
         self._features: Features | None = None
         self._backoff = Backoff(0.1, 20)
+        self._synced: object = None
         self._patience = Deadline(_FIRST_ANSWERS_SECONDS)
         self._altered: dict[str, tuple[Json, Json]] = {}
         """Specs that the server stored otherwise than we sent them. Resending would not help."""
@@ -66,7 +69,7 @@ class Publisher:
             if (stored := self._mirror.items()) is None:
                 return None
             version, features = self._resources.version(), self._features_for(devices)
-            self._sync(build_slices(devices, self._node, version, features), stored)
+            self._sync_if_changed(devices, version, features, stored)
         except ApiError as error:
             if error.status != 409:  # A conflict says only that the watch is about to bring news.
                 metrics.publish_errors.inc()
@@ -80,6 +83,17 @@ class Publisher:
         )
         self._status.report("publisher", *fallbacks(features, devices), *altered)
         return None
+
+    def _sync_if_changed(
+        self, devices: Sequence[Device], version: str, features: Features, stored: dict[str, Json]
+    ) -> None:
+        """A claim changes the snapshot several times, and seldom the slices, which can be large."""
+        # Only without counters does it show whether a device exists yet.
+        listed = [replace(d, exists=True) for d in devices] if features.counters else devices
+        if (basis := (listed, version, features, dict(stored))) != self._synced:
+            self._synced = None
+            self._sync(build_slices(devices, self._node, version, features), stored)
+            self._synced = basis
 
     def _features_for(self, devices: Sequence[Device]) -> Features:
         if (features := self._features) is None and needs_features(devices):

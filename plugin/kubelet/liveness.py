@@ -1,14 +1,19 @@
-"""The gRPC liveness probe. It asks whether the process serves, and nothing about GPUs."""
+"""The gRPC liveness probe. It asks whether the process serves, and nothing about GPUs.
 
+Its server is the only asynchronous one: a synchronous server wakes five times a second for nothing.
+"""
+
+import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
 from grpc_health.v1 import health_pb2 as pb
 
 from plugin.kubelet.server import handler
+from plugin.runtime.threads import spawn
 
 log = logging.getLogger(__name__)
 
@@ -17,30 +22,38 @@ class Liveness:
     def __init__(self) -> None:
         self.checks: list[Callable[[], object]] = []
         """Each calls one of our own services, and raises RpcError if that does not answer."""
+        self._pool = ThreadPoolExecutor(2)
 
     def start(self, port: int) -> None:
         """Raises OSError if the port is not to be had."""
+        bound: Future[int] = Future()
+        spawn("liveness", lambda: asyncio.run(self._serve(port, bound)))
+        log.info("serving the liveness probe on port %d", bound.result())
+
+    async def _serve(self, port: int, bound: Future[int]) -> None:
         service = pb.DESCRIPTOR.services_by_name["Health"]
         handlers = [handler(service, SimpleNamespace(Check=self._check))]
         # With SO_REUSEPORT, a second instance would answer some of the first one's probes.
-        self._server = grpc.server(
-            ThreadPoolExecutor(2), handlers, None, [("grpc.so_reuseport", 0)]
-        )
+        server = grpc.aio.server(handlers=handlers, options=[("grpc.so_reuseport", 0)])
         try:
-            port = self._server.add_insecure_port(f"[::]:{port}")
-        except RuntimeError as error:
-            raise OSError("the port is in use or needs root") from error
-        self._server.start()
-        log.info("serving the liveness probe on port %d", port)
+            port = server.add_insecure_port(f"[::]:{port}")
+        except RuntimeError:
+            bound.set_exception(OSError("the port is in use or needs root"))
+            return
+        await server.start()
+        bound.set_result(port)
+        await server.wait_for_termination()
 
-    def _check(
-        self, request: pb.HealthCheckRequest, context: grpc.ServicerContext
+    async def _check(
+        self,
+        request: pb.HealthCheckRequest,
+        context: "grpc.aio.ServicerContext[pb.HealthCheckRequest, pb.HealthCheckResponse]",
     ) -> pb.HealthCheckResponse:
         if request.service not in ("", "liveness"):
-            context.abort(grpc.StatusCode.NOT_FOUND, "ask for the service `liveness`")
+            await context.abort(grpc.StatusCode.NOT_FOUND, "ask for the service `liveness`")
         try:
             for check in self.checks:
-                check()
+                await asyncio.wrap_future(self._pool.submit(check))
         except grpc.RpcError as error:
             log.error("our own socket does not answer: %s", error.code())
             return pb.HealthCheckResponse(status=pb.HealthCheckResponse.NOT_SERVING)
