@@ -63,7 +63,7 @@ class Allotments:
         if "volume-mounts" in strategies:
             allotment.env["NVIDIA_VISIBLE_DEVICES"] = _LIST_FOLDER
             allotment.mounts = {f"{_LIST_FOLDER}/{name}": "/dev/null" for name in names}
-        if settings.pass_device_specs and not all(map(_is_cdi, strategies)):
+        if settings.passes_device_files:
             allotment.nodes = _paths(edits)
         return allotment
 
@@ -71,7 +71,7 @@ class Allotments:
         self, units: Collection[Unit], driver: Driver | None, settings: Settings
     ) -> None:
         """One spec for all GPUs, since a container that restarts is not allocated again."""
-        if not any(map(_is_cdi, settings.device_list_strategy)):
+        if not settings.uses_cdi:
             return
         devices: dict[str, cdi.Edits] = {}
         for unit in units:
@@ -105,10 +105,6 @@ def _write(settings: Settings, kind: str, devices: dict[str, cdi.Edits], common:
 
 def _name(unit: Unit, settings: Settings) -> str:
     return unit.index if settings.device_id_strategy == "index" else unit.uuid
-
-
-def _is_cdi(strategy: str) -> bool:
-    return strategy.startswith("cdi-")
 
 
 def _paths(edits: cdi.Edits) -> dict[str, str]:

@@ -13,6 +13,7 @@ from plugin.claims.journal import Journal, Step, about
 from plugin.claims.locks import Locks
 from plugin.claims.plan import Grant, Plan
 from plugin.host.children import StillRunning
+from plugin.host.nvml.client import Nvml
 from plugin.inventory.inventory import Inventory
 from plugin.inventory.ledger import GpuRecord
 from plugin.model.changes import Change, Partition, Switch
@@ -26,13 +27,19 @@ _BACKGROUND_SECONDS = 120.0
 
 class Changes:
     def __init__(
-        self, journal: Journal, inventory: Inventory, steps: Sequence[Step], locks: Locks
+        self,
+        journal: Journal,
+        inventory: Inventory,
+        steps: Sequence[Step],
+        locks: Locks,
+        nvml: Nvml,
     ) -> None:
         """`steps` are in the order in which they apply."""
         self._journal = journal
         self._inventory = inventory
         self._steps = steps
         self._locks = locks
+        self._nvml = nvml
         self._backoff: dict[str, Backoff] = defaultdict(lambda: Backoff(1, 60))
         self._not_before: dict[str, Deadline] = {}
 
@@ -91,7 +98,7 @@ class Changes:
 
     def settle(self, address: str, deadline: Deadline) -> None:
         """Try to pay a GPU's debts, with its lock held. What cannot be paid now stays recorded."""
-        with suppress(PluginError, OSError):
+        with suppress(PluginError, OSError), self._nvml.hold([address]):
             self._pay(address, deadline)
 
     def declare_overdue(self, address: str, why: str) -> None:

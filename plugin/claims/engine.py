@@ -13,6 +13,7 @@ from plugin.claims.locks import Locks
 from plugin.claims.plan import Grant, Plan, check_exclusive, check_offered, make_plan, salvage_plan
 from plugin.claims.specs import Specs
 from plugin.claims.store import ClaimStore
+from plugin.host.nvml.client import Nvml
 from plugin.inventory.inventory import Inventory
 from plugin.inventory.snapshot import Snapshot
 from plugin.model.claim import Claim, ClaimRef, is_reallocated, is_safe_uid, parse_claim
@@ -22,7 +23,7 @@ from plugin.runtime.threads import in_parallel
 from plugin.runtime.timing import Deadline, retry
 
 _RECHECK_SECONDS = 1.0
-_SHARE_FOR_APPLYING = 0.7  # The rest of a call's time is for undoing, should that be needed.
+_SHARE_FOR_APPLYING = 0.8  # The rest of a call's time is for undoing, should that be needed.
 
 
 class Prepared(Struct, frozen=True):
@@ -43,7 +44,8 @@ class Claims:
         adoption: Adoption,
         gpu_locks: Locks,
         gates: Callable[[str], bool],
-        on_release: Callable[[], None],
+        nvml: Nvml,
+        on_change: Callable[[], None],
         status: Status,
     ) -> None:
         self._pool = pool
@@ -55,7 +57,8 @@ class Claims:
         self._adoption = adoption
         self._gpu_locks = gpu_locks
         self._gates = gates
-        self._on_release = on_release
+        self._nvml = nvml
+        self._on_change = on_change
         self._status = status
         self._claim_locks = Locks("claim")
         self._specs_follow: Snapshot | None = None
@@ -144,7 +147,7 @@ class Claims:
         for other, devices in self._salvaged.items():  # A GPU that lost its name may have it again.
             self._store.improve(salvage_plan(other, devices, snapshot))
         self._adoption.require_settled(plan, snapshot)
-        with self._gpu_locks.hold(plan.addresses, deadline):
+        with self._gpu_locks.hold(plan.addresses, deadline), self._nvml.hold(plan.addresses):
             check_exclusive(plan, self._store.holders(plan.addresses, besides=uid))
             self._changes.clear_way(plan, deadline.share(_SHARE_FOR_APPLYING))
             # If only the claim's record was lost, its pod is running and must keep what it has.
@@ -165,7 +168,7 @@ class Claims:
         snapshot = self._inventory.confirm(plan.claim.allocations)
         if not plan.changes_hardware:
             return self._deliver(plan, snapshot)
-        with self._gpu_locks.hold(plan.addresses, deadline):
+        with self._gpu_locks.hold(plan.addresses, deadline), self._nvml.hold(plan.addresses):
             return self._carry_out(plan, deadline)
 
     def _carry_out(self, plan: Plan, deadline: Deadline) -> list[Prepared]:
@@ -176,7 +179,9 @@ class Claims:
                 self._inventory.settled_gpu(address, deadline)
         if plan != self._store.get(plan.claim.ref.uid):
             self._store.save(plan)
-        return self._deliver(plan, self._inventory.snapshot)
+        prepared = self._deliver(plan, self._inventory.snapshot)
+        self._on_change()  # While we still hold the GPUs' workers, which go on as their watchers.
+        return prepared
 
     def _undo(self, uid: str, deadline: Deadline) -> None:
         def settle(address: str) -> None:
@@ -186,7 +191,9 @@ class Claims:
             except Busy as error:
                 self._changes.declare_overdue(address, str(error))
 
-        in_parallel(settle, self._release(uid))
+        plan = self._store.get(uid)
+        with self._nvml.hold(plan.addresses if plan else ()):  # A watcher's worker serves the undo.
+            in_parallel(settle, self._release(uid))
 
     def _deliver(self, plan: Plan, snapshot: Snapshot) -> list[Prepared]:
         return list(map(Prepared, plan.grants, self._specs.write(plan, snapshot)))
@@ -199,7 +206,7 @@ class Claims:
         if (indebted and not self._changes.is_saved) or not self._adoption.is_saved:
             self._store.mark_released(uid)
         self._store.delete(uid)
-        self._on_release()
+        self._on_change()
         return indebted
 
     def _rewrite_spec(self, uid: str) -> Problem | None:

@@ -87,16 +87,14 @@ class Partitioner:
         self._inventory.settled_gpu(grant.address, deadline).device(grant.allocation.device)
 
     def _layout(self, address: str, deadline: Deadline) -> Mig:
-        return msgspec.convert(self._call("describe_mig", address, deadline), Mig)
+        return msgspec.convert(self._call("mig_layout", address, deadline), Mig)
 
     def _set_mode(self, address: str, enabled: bool, deadline: Deadline) -> None:
-        self._nvml.let_go(address, deadline.share(0.25))
         if why := self._call("set_mig_mode", address, deadline, enabled=enabled):
             raise Busy(f"MIG mode does not change: {why}; stop what has the GPU open, such as DCGM")
 
     def _call(self, call: str, address: str, deadline: Deadline, **arguments: object) -> Any:
         library = self._inventory.snapshot.require_driver().nvml_library
-        self._nvml.await_stragglers(address, deadline.share(0.25))
         try:
             return self._nvml.call(library, call, address, deadline, **arguments)
         except NvmlError as error:

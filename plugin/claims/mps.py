@@ -147,6 +147,8 @@ class MpsDaemons:
             raise Unavailable(f"the MPS daemon has not started; see {where}")
 
         retry(answers, deadline, longest=0.1)
+        for command in order.commands:
+            folder.confirm(self._tools, driver.files, command, deadline)
 
     def _order(
         self, grants: Sequence[Grant], driver: Driver, deadline: Deadline, *, in_pod: bool

@@ -150,6 +150,8 @@ def check_offered(plan: Plan, snapshot: Snapshot) -> None:
         )
         if why and (gpu.verdict or not gpu.pending):
             raise Busy(f"{grant} is not available: {why}")
+        if not (grant.is_passthrough or gpu.reason or gpu.pending):
+            gpu.require_files()
 
 
 def check_exclusive(plan: Plan, others: Iterable[Plan]) -> None:

@@ -2,12 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable
 
 from plugin.claims.journal import Journal, for_each_gpu
 from plugin.claims.plan import Grant, Plan
-from plugin.host.binder import Binder
-from plugin.host.children import StillRunning
+from plugin.host.children import checked
 from plugin.host.nvml.client import Nvml
 from plugin.host.tools import Tools
 from plugin.inventory.inventory import Inventory
@@ -26,19 +24,11 @@ _MODES = ("Default", "ExclusiveThread", "Prohibited", "ExclusiveProcess")
 class Tuner:
     kinds: tuple[type[Change], ...] = (Setting,)
 
-    def __init__(
-        self,
-        journal: Journal,
-        inventory: Inventory,
-        nvml: Nvml,
-        tools: Tools,
-        binder: Callable[[str, Deadline], Binder],
-    ) -> None:
+    def __init__(self, journal: Journal, inventory: Inventory, nvml: Nvml, tools: Tools) -> None:
         self._journal = journal
         self._inventory = inventory
         self._nvml = nvml
         self._tools = tools
-        self._binder = binder
 
     def apply(self, plan: Plan, deadline: Deadline) -> None:
         def tune(grant: Grant) -> None:
@@ -87,7 +77,7 @@ class Tuner:
         try:
             table = self._policy(address, "--list", deadline)
         except PluginError as error:
-            if isinstance(error, StillRunning) or "not supported" not in str(error).lower():
+            if "not supported" not in str(error).lower():
                 raise
             return None
         match = re.search(rf"Timeslice\s+({'|'.join(_INTERVALS)})", table)
@@ -102,15 +92,13 @@ class Tuner:
 
     def _compute_mode(self, address: str, mode: int | None, deadline: Deadline) -> int:
         library = self._inventory.snapshot.require_driver().nvml_library
-        self._nvml.await_stragglers(address, deadline.share(0.25))
         return int(self._nvml.call(library, "compute_mode", address, deadline, mode=mode))
 
     def _policy(self, address: str, flag: str, deadline: Deadline) -> str:
-        """NVML has no public call for the time slice."""
-        files = self._inventory.snapshot.require_driver().files
-        argv = ["nvidia-smi", "compute-policy", "-i", address, flag]
-        return self._binder(address, deadline).run(
-            f"`{' '.join(argv)}`",
-            [self._tools.program(files, argv[0]), *argv[1:]],
-            env=self._tools.environment(files),
-        )
+        """NVML has no public call for the time slice. The worker keeps nvidia-smi to this GPU."""
+        driver = self._inventory.snapshot.require_driver()
+        words = ["compute-policy", "-i", address, flag]
+        argv = [self._tools.program(driver.files, "nvidia-smi"), *words]
+        env = self._tools.environment(driver.files) | {"LC_ALL": "C"}
+        ran = self._nvml.call(driver.nvml_library, "run", address, deadline, argv=argv, env=env)
+        return checked(f"`nvidia-smi {' '.join(words)}`", ran["status"], ran["output"])

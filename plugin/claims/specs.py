@@ -153,6 +153,7 @@ class Specs:
             assert gpu.facts
             instance = gpu.facts.mig.instance_at(device.placement)
             edits = self._edits.gpu(gpu, snapshot.require_driver(), instance)
+            gpu.require_files()
             return edits + mps_edits(MpsFolder(self._mps_dir / grant.mps)) if grant.mps else edits
         except Busy:
             if not grant.allocation.admin:

@@ -93,14 +93,15 @@ class Vfio:
         binder = self._binder(address, deadline)
         binder.require_idle()
         self._nvml.let_go(address, deadline.share(0.25))
-        _refuse([h for h in self._host_users(gpu, driver) if h.name != persistence.DAEMON])
+        holders = self._host_users(gpu, driver)
+        _refuse([holder for holder in holders if holder.name != persistence.DAEMON])
 
-        answer = self._nvml.call(driver.nvml_library, "describe", address, deadline.share(0.5))
+        answer = self._nvml.call(driver.nvml_library, "describe", address, deadline)
         facts = msgspec.convert(answer, Facts)
         if facts.mig.enabled:
             raise PluginError("it is in MIG mode; delete its instances and turn the mode off")
         if not facts.persistence:
-            _refuse(self._host_users(gpu, driver))
+            _refuse(holders)
 
         # The GPU goes last and comes back first: its other functions depend on it for power.
         found = {
@@ -115,13 +116,17 @@ class Vfio:
             )
             for function, was in (found | {address: NVIDIA_DRIVER}).items()
         )
-        return Switch(moves=moves, persistence=facts.persistence)
+        return Switch(
+            moves=moves,
+            persistence=facts.persistence,
+            legacy_persistence=facts.persistence and not holders,
+        )
 
     def _quiesce(self, gpu: Gpu, driver: Driver, switch: Switch, deadline: Deadline) -> None:
-        """The first half of a recorded switch: have the GPU closed. This may open other GPUs."""
+        """The first half of a recorded switch: have the GPU closed."""
         if switch.persistence:
-            binder = self._binder(gpu.address, deadline)
-            persistence.set_persistence(self._nvml, binder, driver, gpu.address, False, deadline)
+            library = driver.nvml_library
+            self._nvml.call(library, "set_persistence", gpu.address, deadline, enabled=False)
         self._nvml.let_go(gpu.address, deadline)
 
     def _configure(self, gpu: Gpu, driver: Driver, switch: Switch, deadline: Deadline) -> None:
@@ -144,8 +149,9 @@ class Vfio:
         for move in reversed(switch.moves):
             self._move_back(binder, move)
         if switch.persistence and self._sysfs.binding(address).driver == NVIDIA_DRIVER:
-            driver = self._inventory.snapshot.require_driver()
-            persistence.set_persistence(self._nvml, binder, driver, address, True, deadline)
+            library = self._inventory.snapshot.require_driver().nvml_library
+            legacy = switch.legacy_persistence
+            persistence.restore(self._nvml, library, address, deadline, legacy=legacy)
 
     def _move_back(self, binder: Binder, move: Move) -> None:
         address = move.address

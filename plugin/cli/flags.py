@@ -160,6 +160,12 @@ SERVE = (
     Flag("metrics-path", "/metrics", "the path of the metrics", _url_path),
     Flag("healthcheck-port", "-1", "the gRPC liveness probe's port; -1 for none, 0 for any", _port),
     Flag("rescan-interval", "4", "seconds between looks at the host, besides events", seconds),
+    Flag(
+        "idle-check-interval",
+        "60",
+        "seconds between NVML's checks of a GPU, or more if it is slow to open; 0 for none",
+        lambda text: number(text.removesuffix("s")) and seconds(text),
+    ),
     Flag("nvml-timeout", "20", "seconds after which an NVML call counts as hung", seconds),
     Flag("rebind-timeout", "20", "seconds after which a bind or unbind counts as hung", seconds),
 )

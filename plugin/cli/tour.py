@@ -21,7 +21,9 @@ _ADDRESS = "resource.kubernetes.io/pciBusID"
 
 
 def demo_gpus() -> list[SimGpu]:
-    return h100s(8, prebound=[_PREBOUND])
+    gpus = h100s(8, prebound=[_PREBOUND])
+    gpus[_FAULTY].persistence = "kernel"  # Without it, its reset could not be seen.
+    return gpus
 
 
 class Tour:

@@ -115,6 +115,7 @@ def survey(settings: Settings) -> NodeReport:
                 adoption.catch_up(core.inventory.refresh())
         core.inventory.refresh()
         core.ledger.flush()
+        core.report_setup()
         status.report("claims", *core.store.problems(), *adoption.problems)
         encoded = msgspec.json.encode(describe(core, live=False))
     copied, true = (msgspec.json.encode(str(each.data_dir))[1:-1] for each in (copy, settings))

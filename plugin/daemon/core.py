@@ -17,11 +17,13 @@ from plugin.host.pci_ids import PciIds
 from plugin.host.proc import Proc
 from plugin.host.sysfs import Sysfs
 from plugin.inventory.casting import Casting
+from plugin.inventory.device_files import DeviceFileMaker
 from plugin.inventory.health import Health
 from plugin.inventory.inventory import Inventory
 from plugin.inventory.ledger import Ledger
 from plugin.inventory.monitors import Watchers, follow_kernel_log
 from plugin.inventory.prober import Prober
+from plugin.inventory.problems import setup_problems
 from plugin.inventory.snapshot import Gpu
 from plugin.inventory.usage import Usage
 from plugin.kubelet.advertiser import Advertiser
@@ -42,15 +44,17 @@ class Core:
         view = settings.host_root if os.path.isdir(settings.host_root) else "/"
         self.host = host = Root(settings.host_prefix, view)
         self.sysfs = Sysfs(settings.sysfs_root, PciIds([Root("/", "/"), host]).product_name)
-        self.proc, self.nvml = Proc(host), Nvml()
+        self.proc = Proc(host)
         self.edits = DeviceEdits(host, self.sysfs, self.proc)
         socket = settings.pod_resources_socket
         if not socket.parent.exists() and host.exists(str(socket.parent)):
             socket = Path(host.in_view(str(socket)))  # The GPU Operator does not mount it for us.
         self.pod_resources = PodResources(socket)
         self._usage = Usage()
-        self._spare_hook = export_hook(settings.data_dir) if view != "/" else ""
+        self._spare_hook = export_hook(settings.data_dir)
         self._drivers = DriverFinder(self._driver_settings(), host, self.sysfs)
+        self.nvml = Nvml(self.proc.path, settings.nvml_timeout, self._drivers.persistenced_folder)
+        prober = Prober(self.nvml, settings.idle_check_interval, settings.pace)
 
         self.boot_id = boot_id = self.proc.boot_id()
         self.store = ClaimStore(settings.data_dir / "claims", boot_id)
@@ -61,7 +65,7 @@ class Core:
             sysfs=self.sysfs,
             proc=self.proc,
             drivers=self._drivers,
-            prober=Prober(self.nvml, settings.nvml_timeout, settings.pace),
+            prober=prober,
             ledger=self.ledger,
             casting=Casting(roles, settings.default_role, self._in_use),
             usage=self._usage,
@@ -75,16 +79,14 @@ class Core:
             nvml=self.nvml,
             boot_id=boot_id,
             overrides=settings.xid_overrides,
-            nvml_timeout=settings.nvml_timeout,
             interval=settings.pace,
         )
+        if self.monitors_health:
+            prober.check_health = self._health.check
         self.watchers = Watchers(
-            self.nvml,
-            self._health,
-            lambda: self.inventory.snapshot,
-            lambda gpu: bool(gpu.pods) or self.store.is_in_containers(gpu.address),
-            settings.pace,
+            self.nvml, self._health, lambda: self.inventory.snapshot, self._is_watched
         )
+        self._is_watching = False
         metrics.gpu_healthy.source = lambda: {
             (address,): not gpu.verdict for address, gpu in self.inventory.snapshot.gpus.items()
         }
@@ -94,9 +96,7 @@ class Core:
 
     def ask_kubelet(self) -> None:
         settings = self.settings.current
-        follow_usage(
-            self.pod_resources, self._usage, self.inventory.refresh, settings.rescan_interval
-        )
+        follow_usage(self.pod_resources, self._usage, self._on_usage, settings.rescan_interval)
 
     def start(self) -> None:
         settings = self.settings.current
@@ -104,12 +104,17 @@ class Core:
         for address in () if self.monitors_health else self.ledger.records():
             self.ledger.note(address, verdict=None)
         self.inventory.refresh()
+        maker = DeviceFileMaker(self.inventory.refresh, self.status)
+        self.inventory.subscribe(lambda: maker.follow(self.inventory.snapshot))
+        maker.start()
         if self.monitors_health:
             kmsg = self.host.in_view(_KMSG) if self.host.exists(_KMSG) else _KMSG
             follow_kernel_log(
                 kmsg, settings.data_dir / "bookmarks", self.boot_id, self._health, self.status
             )
-            self.inventory.subscribe(self.watchers.release)
+            self._is_watching = True
+            self.watchers.start()
+            self.inventory.subscribe(self.watchers.maintain)
             self._health.start()
 
     def advertiser(self) -> Advertiser:
@@ -134,9 +139,24 @@ class Core:
         self._drivers.configure(self._driver_settings())
         self.inventory.refresh()
         self.ledger.flush()
+        self.report_setup()
         if self.monitors_health:
             self._health.maintain()
             self.watchers.maintain()
+
+    def report_setup(self) -> None:
+        problems = setup_problems(
+            self.inventory.snapshot, self.settings.current, self.nvml.why_shared
+        )
+        self.status.report("setup", *problems)
+
+    def _on_usage(self) -> None:
+        self.inventory.refresh()
+        self.watchers.maintain()
+
+    def _is_watched(self, gpu: Gpu) -> bool:
+        in_use = self._usage.is_used(gpu) or self.store.is_in_containers(gpu.address)
+        return in_use and self._is_watching
 
     def _in_use(self, gpu: Gpu, role: Role) -> bool:
         if role.api == DEVICE_PLUGIN and not role.exclude:

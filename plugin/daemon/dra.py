@@ -49,7 +49,7 @@ def _steps(core: Core, api: Api, journal: Journal) -> list[Step]:
             binder=binder,
         ),
         Partitioner(journal, inventory, core.nvml),
-        Tuner(journal, inventory, core.nvml, tools, binder),
+        Tuner(journal, inventory, core.nvml, tools),
         MpsDaemons(journal, inventory, tools, settings.data_dir / "mps", MpsPods(api, settings)),
     ]
 
@@ -75,7 +75,7 @@ class Dra:
             inventory=inventory,
             store=core.store,
             specs=specs,
-            changes=Changes(journal, inventory, _steps(core, api, journal), gpu_locks),
+            changes=Changes(journal, inventory, _steps(core, api, journal), gpu_locks, core.nvml),
             adoption=Adoption(
                 data_dir,
                 core.store,
@@ -86,7 +86,8 @@ class Dra:
             ),
             gpu_locks=gpu_locks,
             gates=settings.enabled,
-            on_release=core.watchers.release,
+            nvml=core.nvml,
+            on_change=core.watchers.maintain,
             status=status,
         )
         self._publisher = Publisher(api, resources, node, lambda: inventory.snapshot, status)

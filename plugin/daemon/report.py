@@ -18,14 +18,18 @@ def describe(core: Core, *, live: bool) -> report.NodeReport:
     snapshot, settings, plans = core.inventory.snapshot, core.settings.current, core.store.plans()
     resources, unfit = build_resources(snapshot, settings, {})
     served: dict[str, set[str]] = {address: set() for address in snapshot.gpus}
+    withheld: dict[str, str] = {}
     for name, resource in resources.items():
-        for unit in (unit for unit in resource.units.values() if unit.healthy):
-            served[unit.gpu.address].add(name)
+        for unit in resource.units.values():
+            if unit.healthy:
+                served[unit.gpu.address].add(name)
+            else:
+                withheld[unit.gpu.address] = unit.gpu.why_not
 
     def offer(gpu: Gpu) -> list[str] | str:
         """What the GPU offers, or why it offers nothing."""
-        if gpu.why_not:
-            return gpu.why_not
+        if why_not := gpu.why_not or withheld.get(gpu.address):
+            return why_not
         if gpu.role.api == DRA:
             names = [device.name for device in gpu.devices]
             return (
@@ -36,7 +40,6 @@ def describe(core: Core, *, live: bool) -> report.NodeReport:
         why = (p.message.partition("offer: ")[2] for p in unfit if p.message.startswith(str(gpu)))
         return sorted(served[gpu.address]) or next(why, "the device plugin does not serve it")
 
-    uses_cdi = any(strategy.startswith("cdi-") for strategy in settings.device_list_strategy)
     with_mps_pods = settings.image_name and settings.enabled("MPSSupport")
     return report.NodeReport(
         live=live,
@@ -57,7 +60,7 @@ def describe(core: Core, *, live: bool) -> report.NodeReport:
             cdi_root=str(settings.cdi_root),
             pod_resources_socket=str(core.pod_resources.socket),
             with_dra=settings.with_dra,
-            needs_cdi=settings.with_dra or uses_cdi,
+            needs_cdi=settings.with_dra or settings.uses_cdi,
             mps_namespace=settings.namespace if with_mps_pods else None,
         ),
     )
@@ -92,6 +95,7 @@ def _gpu(
             for other in snapshot.gpus.values()
             if other is not gpu
         },
+        persistence=facts.persistence if facts and known else None,
     )
 
 

@@ -31,18 +31,30 @@ def check_driver(report: NodeReport) -> Iterator[Finding]:
     advice = "run nvidia-smi and `nvidia-modprobe -u -c=0` on the host, or set --nvidia-dev-root"
     missing_nodes = (f"{path} does not exist; {advice}" for path in driver.missing_nodes)
     yield from failures("device nodes", missing_nodes, "all are there")
+    for message in reported(report, "HookMissing"):
+        yield Finding("CDI hook", "warn", message)
 
 
 def check_gpus(report: NodeReport) -> Iterator[Finding]:
-    faults = reported(report, "NoGpus", "UnsupportedPlatform", "GpuUnhealthy", "GpuUnavailable")
+    reasons = ("NoGpus", "UnsupportedPlatform", "NvmlUnavailable", "GpuUnhealthy", "GpuUnavailable")
+    faults = reported(report, *reasons)
     offered = sum(bool(gpu.devices) for gpu in report.gpus)
     count = f"{offered} of {len(report.gpus)} are on offer"
     if not faults and reported(report, "DriverMissing"):
         yield Finding("GPUs", "skip", f"{count}; mend the driver first")
     else:
         yield from failures("GPUs", faults, count)
-    for message in reported(report, "ResetNeeded", "InstanceUnusable", "KernelLogUnreadable"):
+    for message in reported(
+        report, "ResetNeeded", "InstanceUnusable", "KernelLogUnreadable", "GpusNotIsolated"
+    ):
         yield Finding("GPUs", "warn", message)
+    cold = [g.address for g in report.gpus if g.persistence is False and not g.role["exclude"]]
+    if cold:
+        message = (
+            f"persistence mode is off for {', '.join(cold)}, so each open takes seconds and "
+            "health is checked seldom; run nvidia-persistenced"
+        )
+        yield Finding("persistence", "warn", message)
 
 
 def check_iommu(report: NodeReport) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,18 +54,12 @@ class Binder:
         with _measured("bind"):
             self._run(f"the bind of {address} to {driver}", "tee", path, address)
 
-    def run(
-        self, what: str, argv: Sequence[str], stdin: str = "", env: Mapping[str, str] | None = None
-    ) -> str:
-        """Run a program that acts on the GPU, under the same rule as a write."""
+    def _run(self, what: str, program: str, path: Path, line: str = "") -> str:
         deadline = Deadline(min(self._timeout, self._deadline.remaining))
         with self._lock() as lock:
             os.ftruncate(lock, 0)
             os.write(lock, what.encode())
-            return run_child(what, argv, deadline, stdin=stdin, keep=[lock], env=env)
-
-    def _run(self, what: str, program: str, path: Path, line: str = "") -> str:
-        return self.run(what, [program, str(path)], f"{line}\n")
+            return run_child(what, [program, str(path)], deadline, stdin=f"{line}\n", keep=[lock])
 
     @contextmanager
     def _lock(self) -> Iterator[int]:

@@ -53,7 +53,12 @@ def run_child(
         if reaper.is_alive():
             raise StillRunning(f"{what} has not returned")
         output = os.pread(sink.fileno(), 65536, 0).decode(errors="replace")
-    if child.returncode:
-        last_line = output.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+    return checked(what, child.returncode, output)
+
+
+def checked(what: str, status: int, output: str) -> str:
+    """A program's output, or if it has failed an error with its last line."""
+    if status:
+        last_line = output.strip().rpartition("\n")[2] or f"exit status {status}"
         raise PluginError(f"{what} failed: {last_line}")
     return output

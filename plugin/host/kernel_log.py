@@ -1,4 +1,4 @@
-"""XIDs from the kernel's log, which tells of every GPU without holding any open."""
+"""The driver's lines in the kernel's log, which tells of every GPU without holding any open."""
 
 import errno
 import os
@@ -18,6 +18,10 @@ _XID = re.compile(
     r"(?:.*GPU recovery action changed from .* to (0x[0-9a-f]+) )?"
 )
 _FELL_OFF = re.compile(r"GPU (?:at )?(?:PCI:)?([0-9a-fA-F:]+)\S* (?:GPU )?has fallen off the bus")
+# The kernel writes this one's line breaks as \x0a.
+_FELL_OFF_AT_PROBE = re.compile(r"The NVIDIA GPU ([0-9a-fA-F:]+)\.\d.* fallen off the bus")
+# The driver begins its errors about one GPU in these ways. Its notices begin "GPU at" or otherwise.
+_COMPLAINT = re.compile(r"(?:GPU ([0-9a-fA-F:]+)\.\d: |Device start failed for ([0-9a-fA-F:]+))")
 _FELL_OFF_XID, _RECOVERY_XID = 79, 154
 _FILE_POLL_SECONDS = 0.25
 
@@ -30,11 +34,22 @@ class Xid(NamedTuple):
     """What the driver says that the GPU needs from now on, as NVML's enum."""
 
 
+class Complaint(NamedTuple):
+    """Any other error about a GPU, such as "RmInitAdapter failed!". NVML can tell what it means."""
+
+    sequence: int
+    address: str
+    message: str
+
+
 class ModuleLoaded(NamedTuple):
     sequence: int
 
 
-def parse_record(line: bytes) -> Xid | ModuleLoaded | None:
+Record = Xid | Complaint | ModuleLoaded
+
+
+def parse_record(line: bytes) -> Record | None:
     if not (record := _RECORD.match(line.decode("latin-1"))):
         return None
     sequence, message = int(record[1]), record[2]
@@ -43,8 +58,11 @@ def parse_record(line: bytes) -> Xid | ModuleLoaded | None:
     if match := _XID.match(message):
         number = int(match[2])
         recovery = int(match[3], 16) if match[3] and number == _RECOVERY_XID else 0
-    elif match := _FELL_OFF.match(message):  # Old drivers log no XID with it.
-        number, recovery = _FELL_OFF_XID, 0
+    elif match := _FELL_OFF.match(message) or _FELL_OFF_AT_PROBE.match(message):
+        number, recovery = _FELL_OFF_XID, 0  # The driver does not always log the XID too.
+    elif match := _COMPLAINT.match(message):
+        address = parse_address(f"{match[1] or match[2]}.0")
+        return Complaint(sequence, address, message) if address else None
     else:
         return None
     address = parse_address(f"{match[1]}.0")
@@ -61,7 +79,7 @@ class KernelLog:
         self._unfinished = b""
         self._at_end_of_file = False
 
-    def unread(self) -> Iterator[Xid | ModuleLoaded]:
+    def unread(self) -> Iterator[Record]:
         """At first, all that the kernel still has. Raises OSError."""
         while True:
             try:

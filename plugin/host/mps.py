@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from cdi.driver_files import DriverFiles
 from plugin.host.tools import Tools
+from plugin.model.errors import PluginError
 from plugin.runtime.timing import Deadline
 
 CONTROL = "nvidia-cuda-mps-control"
@@ -73,5 +74,21 @@ class MpsFolder:
         with self.environment() as env:
             return tools.run(files, [CONTROL], deadline, f"{command}\n", env)
 
+    def confirm(self, tools: Tools, files: DriverFiles, command: str, deadline: Deadline) -> None:
+        """Read back what a `set_` command has set. The daemon ignores a value that it refuses."""
+        setting, _, wanted = command.removeprefix("set_").rpartition(" ")
+        found = self.tell(tools, files, f"get_{setting}", deadline).strip()
+        if found.removesuffix(".0") not in (wanted, _in_whole_gibibytes(wanted)):
+            raise PluginError(
+                f"the MPS daemon refuses `{command}`, and has {found or 'no limit'} instead; "
+                "change that limit in mpsConfig, or remove it"
+            )
+
     def ping(self, tools: Tools, files: DriverFiles, deadline: Deadline) -> None:
         self.tell(tools, files, "get_default_active_thread_percentage", deadline)
+
+
+def _in_whole_gibibytes(amount: str) -> str:
+    """The daemon shows a memory limit so, rounded down, from 1024M on."""
+    mebibytes = int(amount.removesuffix("M"))
+    return f"{mebibytes // 1024}G" if amount.endswith("M") and mebibytes >= 1024 else amount

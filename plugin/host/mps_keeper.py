@@ -49,7 +49,7 @@ def keep(folder: MpsFolder, tools: Tools, stopping: threading.Event) -> None:
                 start_new_session=True,
             )
             try:
-                _await_answer(folder, tools, files, daemon)
+                _await_answer(folder, tools, files, daemon, order.multi_user)
                 for command in order.commands:
                     folder.tell(tools, files, command, Deadline(_START_SECONDS))
                 write_atomically(folder.status, READY.encode())
@@ -65,7 +65,11 @@ def keep(folder: MpsFolder, tools: Tools, stopping: threading.Event) -> None:
 
 
 def _await_answer(
-    folder: MpsFolder, tools: Tools, files: DriverFiles, daemon: "subprocess.Popen[bytes]"
+    folder: MpsFolder,
+    tools: Tools,
+    files: DriverFiles,
+    daemon: "subprocess.Popen[bytes]",
+    multi_user: bool,
 ) -> None:
     deadline = Deadline(_START_SECONDS)
     while not deadline.expired and folder.order.exists():
@@ -74,6 +78,12 @@ def _await_answer(
             paths = (folder.log / "control.log", folder.log / "output")
             logs = (path.read_text(errors="replace") for path in paths if path.exists())
             last_line = "\n".join(logs).strip().rpartition("\n")[2]
+            # A release that lacks an option takes itself for a client.
+            if multi_user and "Cannot find MPS control daemon" in last_line:
+                raise PluginError(
+                    f"multiUser needs driver 570 or later, and {CONTROL} of {files.version} lacks "
+                    "it; upgrade the driver, or remove multiUser"
+                )
             raise PluginError(f"{CONTROL} exited with status {status}: {last_line}")
         with suppress(PluginError):
             return folder.ping(tools, files, deadline)

@@ -19,6 +19,7 @@ INVISIBLE = (
     "hostPID or with the host's / at --host-root"
 )
 
+_MIG_FOLDER = "driver/nvidia/capabilities/gpu{}/mig"
 _PF_KTHREAD = 0x200000
 _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE = -100, 0x4000, 0x101
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -54,12 +55,16 @@ class Proc:
         # Under the host's root it is the host's own procfs, whatever our PID namespace.
         self._root = Path(host.in_view("/proc") if host.exists("/proc/sys") else "/proc")
 
+    @property
+    def path(self) -> str:
+        return str(self._root)
+
     def boot_id(self) -> str:
         return (self._root / "sys/kernel/random/boot_id").read_text().strip()
 
     def mig_layout(self, minor: int) -> frozenset[tuple[str, int]]:
         """Changes when MIG instances come or go, and can be read without opening the GPU."""
-        folder, found = self._mig_folder(minor), set()
+        folder, found = f"{self._root}/{_MIG_FOLDER.format(minor)}", set()
         with suppress(OSError):
             for gi in os.listdir(folder):
                 for entry in os.scandir(f"{folder}/{gi}"):
@@ -70,15 +75,16 @@ class Proc:
         """The numbers of the two devices that grant access to an instance."""
         try:
             major = _field(self._root / "devices", r"(\d{1,9}) nvidia-caps")
-            files = (
-                Path(self._mig_folder(minor), f"gi{gi}", part, "access") for part in ("", f"ci{ci}")
-            )
+            files = (self._root / file for file in self.mig_capability_files(minor, gi, ci))
             return [(major, _field(file, r"DeviceFileMinor: (\d{1,9})")) for file in files]
         except OSError as error:
             raise Unavailable(f"cannot read {error.filename}: {error.strerror}") from error
 
-    def _mig_folder(self, minor: int) -> str:
-        return f"{self._root}/driver/nvidia/capabilities/gpu{minor}/mig"
+    @staticmethod
+    def mig_capability_files(minor: int, gi: int, ci: int) -> tuple[str, str]:
+        """The files, below /proc, that describe those devices."""
+        folder = f"{_MIG_FOLDER.format(minor)}/gi{gi}"
+        return f"{folder}/access", f"{folder}/ci{ci}/access"
 
     def sees_host(self) -> bool:
         """Kernel threads show only in the host's PID namespace, where the first has PID 2."""

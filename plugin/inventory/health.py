@@ -10,7 +10,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from plugin.host.nvml.client import Nvml, NvmlError
+from plugin.host.nvml.client import Call, Nvml, NvmlError
 from plugin.host.sysfs import Sysfs
 from plugin.inventory.inventory import Inventory
 from plugin.inventory.ledger import GpuRecord, Ledger
@@ -25,14 +25,16 @@ log = logging.getLogger(__name__)
 
 FATAL_ERRORS = {"lost": Action.REBOOT, "reset": Action.RESET}
 """By the kind of an NvmlError."""
+_INCONCLUSIVE = ("timeout", "driver", "worker", "aborted")
 
 
 class _Patient:
     """Each GPU has its own thread, since even a read of sysfs waits while it is being reset."""
 
     def __init__(self, look: Callable[["_Patient"], float | None], interval: float) -> None:
-        self.suspicion: int | None = None
-        """The XID for which it is to be probed."""
+        self.is_suspect = False
+        self.xid: int | None = None
+        """The one for which it is to be probed, if that is why."""
         # Each probe opens the GPU, and may get in the way of the very reset that it looks for.
         self.backoff = Backoff(interval, interval * 15)
         self.next_probe = Deadline(0)
@@ -56,7 +58,6 @@ class Health:
         nvml: Nvml,
         boot_id: str,
         overrides: Mapping[int, Action],
-        nvml_timeout: float,
         interval: float,
     ) -> None:
         self._inventory = inventory
@@ -65,7 +66,6 @@ class Health:
         self._nvml = nvml
         self._boot_id = boot_id
         self._overrides = overrides
-        self._nvml_timeout = nvml_timeout
         self._interval = interval
         self._lock = threading.Lock()
         self._patients: dict[str, _Patient] = {}
@@ -80,8 +80,7 @@ class Health:
         self, address: str, xid: int, source: str, *, old: bool = False, recovery: int = 0
     ) -> None:
         """An `old` XID may have been dealt with since. `recovery` is what its text asks for."""
-        gpu = self._inventory.snapshot.gpus.get(address)
-        if gpu is None or gpu.role.exclude or gpu.is_prebound:  # On VFIO, it is an earlier life's.
+        if (gpu := self._served(address)) is None:
             return
         action = classify(xid, self._overrides)
         metrics.xids.labels(address, str(xid), action, source).inc()
@@ -89,17 +88,51 @@ class Health:
         if action == Action.PROBE:
             if needs := RECOVERY.get(recovery):
                 self.condemn(gpu, xid, needs, on_probation=True)
-            patient = self._patient(address)
-            patient.suspicion = xid
-            patient.hurry()
+            self._suspect(address, xid)
         elif action in (Action.RESET, Action.REBOOT):
             self.condemn(gpu, xid, action, on_probation=old)
 
+    def report_complaint(self, address: str, message: str) -> None:
+        """The driver has logged an error that is no XID. A probe decides what it means."""
+        # Each of our own tries to open a GPU that does not start logs another.
+        if (gpu := self._served(address)) and not gpu.reason and not gpu.pending:
+            log.info("%s is to be probed, since the driver logged: %s", gpu, message)
+            self._suspect(address, None)
+
+    def check(self, address: str, checkup: Call) -> None:
+        """Act on a routine checkup. Raises NvmlError if the GPU cannot be asked at all."""
+        before = self._inventory.after_current_look().gpus.get(address)
+        if before is None or before.verdict:
+            return  # It has its probes.
+        try:
+            needs = msgspec.convert(checkup.result(), Checkup).needs
+        except NvmlError as error:
+            if error.kind not in ("", *FATAL_ERRORS):
+                raise
+            needs = FATAL_ERRORS.get(error.kind)
+        if needs and self._served(address) and self._is_still_there(before):
+            self.condemn(before, None, needs, on_probation=True)
+
     def condemn(self, gpu: Gpu, xid: int | None, action: Action, *, on_probation: bool) -> None:
-        serial, uptime = self._sysfs.binding(gpu.address).serial, math.ceil(time.monotonic())
+        serial = self._sysfs.binding(gpu.address).serial
+        uptime = math.ceil(time.monotonic()) if gpu.facts and gpu.facts.persistence else None
         new = Verdict(xid, action, timestamp(), self._boot_id, serial, None, on_probation, uptime)
         if self._amend(gpu, lambda last: last.joined(new) if last else new):
             self._patient(gpu.address).hurry()
+
+    def _served(self, address: str) -> Gpu | None:
+        """On VFIO, a fault is from an earlier life."""
+        gpu = self._inventory.snapshot.gpus.get(address)
+        return None if gpu is None or gpu.role.exclude or gpu.is_prebound else gpu
+
+    def _is_still_there(self, gpu: Gpu) -> bool:
+        now = self._inventory.refresh().gpus.get(gpu.address)
+        return now is not None and not now.switch and now.binding == gpu.binding
+
+    def _suspect(self, address: str, xid: int | None) -> None:
+        patient = self._patient(address)
+        patient.xid, patient.is_suspect = xid or patient.xid, True
+        patient.hurry()
 
     def _amend(self, gpu: Gpu, edit: Callable[[Verdict | None], Verdict | None]) -> bool:
         """Whether that changed anything."""
@@ -139,15 +172,15 @@ class Health:
             else:
                 self.condemn(gpu, None, Action.REBOOT, on_probation=True)
             return None
-        wanted = verdict or patient.suspicion is not None
+        wanted = verdict or patient.is_suspect
         if not wanted or not snapshot.driver or self._nvml.is_stuck(address):
             return None
         if pause := max(patient.next_probe.remaining, patient.rest.remaining):
             return pause
-        xid, patient.suspicion = patient.suspicion, None
+        xid, patient.xid, patient.is_suspect = patient.xid, None, False
         patient.next_probe, started = Deadline(patient.backoff.next()), time.monotonic()
-        if not self._probe(gpu, xid, snapshot.driver.nvml_library) and patient.suspicion is None:
-            patient.suspicion = xid
+        if not self._probe(gpu, xid, snapshot.driver.nvml_library) and xid is not None:
+            patient.xid, patient.is_suspect = patient.xid or xid, True
         patient.rest = Deadline(max(self._interval / 2, time.monotonic() - started))
         return 0
 
@@ -155,18 +188,19 @@ class Health:
         """Whether it told us anything about the GPU."""
         verdict, checkup = self._ledger.get(gpu.address).verdict, None
         try:
-            answer = self._nvml.call(library, "checkup", gpu.address, Deadline(self._nvml_timeout))
+            answer = self._nvml.call(library, "checkup", gpu.address, None)
             checkup = msgspec.convert(answer, Checkup)
         except NvmlError as error:
             log.info("%s failed a probe: %s", gpu, error)
-            if error.kind == "driver":
-                return False
             needs = FATAL_ERRORS.get(error.kind)
+            if error.kind == "timeout" or (error.kind == "missing" and xid is None):
+                self._inventory.note_failure(gpu.address, error)
+            if error.kind in _INCONCLUSIVE:
+                return False
         else:
             needs = checkup.needs
-        now = self._inventory.refresh().gpus.get(gpu.address)
-        if now is None or now.switch or now.binding != gpu.binding:
-            return False  # It was taken away meanwhile.
+        if not self._is_still_there(gpu):
+            return False
         if verdict is None:
             if needs or (checkup is None and xid is not None):
                 self.condemn(gpu, xid, needs or Action.RESET, on_probation=True)

@@ -11,6 +11,7 @@ from plugin.host.nvml.client import NvmlError
 from plugin.host.proc import INVISIBLE, Proc
 from plugin.host.sysfs import Sysfs
 from plugin.inventory.casting import Casting
+from plugin.inventory.device_files import missing_files
 from plugin.inventory.ledger import Ledger
 from plugin.inventory.offer import offer
 from plugin.inventory.prober import Answers, Prober
@@ -19,12 +20,12 @@ from plugin.inventory.snapshot import Gpu, Snapshot
 from plugin.inventory.usage import Usage
 from plugin.model.claim import Allocation
 from plugin.model.device import DeviceType
-from plugin.model.gpu import NVIDIA_DRIVER, Card, Facts
+from plugin.model.gpu import NVIDIA_DRIVER, NVSWITCH, Card, Facts
 from plugin.model.iommu import obstacle
 from plugin.model.roles import Role
 from plugin.model.topology import nvlink_domains
 from plugin.runtime.status import Problem, Status
-from plugin.runtime.timing import Deadline, retry
+from plugin.runtime.timing import Deadline
 
 
 class Inventory:
@@ -50,11 +51,13 @@ class Inventory:
         self._casting = casting
         self._usage = usage
         self._status = status
-        self._lock = threading.Lock()
+        self._lock = threading.Condition(threading.Lock())
         self._listeners: list[Callable[[], None]] = []
         self._inputs: object = None
+        self._bases: dict[str, object] = {}
         self.snapshot = Snapshot()
         self.hands_off = prober.hands_off
+        self.note_failure = prober.note_failure
         prober.on_answer = self.refresh
 
     def subscribe(self, listener: Callable[[], None]) -> None:
@@ -82,7 +85,7 @@ class Inventory:
         """Whether it is a whole GPU on nvidia with nothing amiss, and is still so."""
         if gpu is None or gpu.facts is None or gpu.facts.mig.enabled or gpu.changes:
             return False
-        if gpu.why_not or gpu.pending or gpu.binding.driver != NVIDIA_DRIVER:
+        if gpu.why_not or gpu.pending or gpu.missing_files or gpu.binding.driver != NVIDIA_DRIVER:
             return False
         record = self._ledger.get(gpu.address)
         same = self._sysfs.binding(gpu.address) == gpu.binding and not self._mig_layout(gpu)
@@ -90,12 +93,11 @@ class Inventory:
 
     def settled_gpu(self, address: str, deadline: Deadline) -> Gpu:
         """The GPU, once NVML has answered about it."""
-
-        def look() -> Gpu:
-            (gpu := self.refresh().gpu(address)).require_known()
-            return gpu
-
-        return retry(look, deadline, longest=0.05)
+        with self._lock:
+            self._lock.wait_for(lambda: not self.snapshot.gpu(address).pending, deadline.remaining)
+            gpu = self.snapshot.gpu(address)
+        gpu.require_known()
+        return gpu
 
     def refresh(self) -> Snapshot:
         """Look again. This is cheap when nothing has changed, and never waits for a GPU."""
@@ -103,7 +105,7 @@ class Inventory:
             driver = self._drivers.current()
             seen = list(map(self._observe, self._sysfs.cards()))
             config = self._casting.reload(seen)
-            seen = list(map(self._with_role, seen))
+            seen = [self._with_files(self._with_role(gpu), driver) for gpu in seen]
             answers = self._ask_nvml(seen, driver)
             iommufd = self._host.exists("/dev/iommu")
             inputs = (seen, answers, driver, iommufd, config, self._sysfs.module_version())
@@ -112,22 +114,26 @@ class Inventory:
             self._inputs = inputs
 
             known = [self._learn(position, gpu, answers) for position, gpu in enumerate(seen)]
-            domains = nvlink_domains({g.address: g.facts.nvlinks for g in known if g.facts})
+            known = [self._with_files(gpu, driver) for gpu in known]
+            domains = nvlink_domains(_links(known, answers))
             gpus = {
-                gpu.address: offer(
-                    gpu,
-                    self.snapshot.gpus.get(gpu.address),
-                    iommufd=iommufd,
-                    nvlink=domains.get(gpu.address),
-                )
-                for gpu in known
+                gpu.address: self._offer(gpu, iommufd, domains.get(gpu.address)) for gpu in known
             }
             before, self.snapshot = self.snapshot, Snapshot(gpus, driver, self._ledger.names())
             self._status.report("inventory", *self._problems(answers))
             if self.snapshot != before:
+                self._lock.notify_all()
                 for listener in self._listeners:
                     listener()
             return self.snapshot
+
+    def _offer(self, gpu: Gpu, iommufd: bool, nvlink: str | None) -> Gpu:
+        """A GPU under dynamic MIG has dozens of devices, so one that is unchanged keeps its own."""
+        before, basis = self.snapshot.gpus.get(gpu.address), (gpu, iommufd, nvlink)
+        if before and self._bases.get(gpu.address) == basis:
+            return before
+        self._bases[gpu.address] = basis
+        return offer(gpu, before, iommufd=iommufd, nvlink=nvlink)
 
     def _observe(self, card: Card) -> Gpu:
         """The GPU as sysfs and our records have it."""
@@ -149,6 +155,8 @@ class Inventory:
     def _with_role(self, gpu: Gpu) -> Gpu:
         record = self._ledger.get(gpu.address)
         role, next_role = self._casting.roles(gpu, record.role)
+        if gpu.facts and gpu.facts.is_display_adapter and not gpu.is_prebound:
+            role, next_role = replace(role, exclude=True), None
         gpu = replace(gpu, role=role, next_role=next_role, pods=self._usage.pods(gpu))
         if role.passthrough != "on-demand" and not gpu.binding.vfio_ready:
             return replace(gpu, neighbours=(), obstacle="")
@@ -160,6 +168,9 @@ class Inventory:
             why = why or INVISIBLE
         return replace(gpu, neighbours=neighbours, obstacle=why)
 
+    def _with_files(self, gpu: Gpu, driver: Driver | None) -> Gpu:
+        return replace(gpu, missing_files=missing_files(gpu, driver, self._proc))
+
     def _ask_nvml(self, gpus: list[Gpu], driver: Driver | None) -> Answers:
         if driver is None:
             return self._prober.answers("", {})
@@ -170,7 +181,8 @@ class Inventory:
             and not gpu.switch
             and not (gpu.role.exclude and self._casting.excludes_slot(gpu.address))
         }
-        return self._prober.answers(driver.nvml_library, tokens)
+        served = [gpu.address for gpu in gpus if not gpu.role.exclude]
+        return self._prober.answers(driver.nvml_library, tokens, served)
 
     def _mig_layout(self, gpu: Gpu) -> object:
         return self._proc.mig_layout(gpu.facts.minor) if gpu.facts else frozenset()
@@ -182,7 +194,7 @@ class Inventory:
             gpu = self._with_role(replace(gpu, facts=answer))
             self._ledger.note(gpu.address, lost_in_boot=None)
         elif isinstance(answer, NvmlError):
-            gpu = replace(gpu, reason=str(answer))
+            gpu = replace(gpu, reason=str(answer), hidden=answer.kind == "missing")
         elif gpu.address in answers:
             gpu = replace(gpu, pending=True)
         elif gpu.binding.driver == NVIDIA_DRIVER and not gpu.switch and not gpu.role.exclude:
@@ -208,3 +220,16 @@ class Inventory:
             where_searched=self._drivers.where_searched,
         )
         yield from self._casting.problems(snapshot.gpus.values(), settled=snapshot.settled)
+
+
+def _links(gpus: list[Gpu], asked: Answers) -> dict[str, dict[str, int]]:
+    """Each GPU's NVLinks. A domain is named after its first GPU, which may be the last to answer.
+
+    So that the name holds from the first answer on, a GPU that NVML has yet to describe keeps its
+    place: at the end of any link to it, and on the NVSwitches if GPUs of its model are.
+    """
+    on_switches = {gpu.card.device_id for gpu in gpus if NVSWITCH in gpu.nvlinks}
+    links = {gpu.address: gpu.nvlinks for gpu in gpus if gpu.facts}
+    for gpu in (gpu for gpu in gpus if gpu.address in asked and not gpu.facts):
+        links[gpu.address] = {NVSWITCH: 1} if gpu.card.device_id in on_switches else {}
+    return links

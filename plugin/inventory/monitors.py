@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,17 +10,19 @@ from typing import NoReturn
 
 from msgspec import Struct
 
-from plugin.host.kernel_log import KernelLog, ModuleLoaded, Xid
+from plugin.host.kernel_log import Complaint, KernelLog, ModuleLoaded, Record, Xid
 from plugin.host.nvml.client import Call, Nvml, NvmlError
 from plugin.host.state import RecordFolder
 from plugin.inventory.health import FATAL_ERRORS, Health
 from plugin.inventory.snapshot import Gpu, Snapshot
 from plugin.model.errors import PluginError
 from plugin.runtime.status import Problem, Status
-from plugin.runtime.threads import spawn
+from plugin.runtime.threads import Loop, spawn
 from plugin.runtime.timing import Backoff, Deadline
 
 log = logging.getLogger(__name__)
+
+_FIRST_PAUSE = 0.3  # So that the start of a worker does not compete with the claim's own answer.
 
 
 class _Bookmark(Struct):
@@ -50,13 +51,16 @@ def follow_kernel_log(
         with suppress(PluginError):
             bookmarks.save("kernel-log", bookmark)
 
-    def report(records: Iterable[Xid | ModuleLoaded], old_until: int = -1) -> bool:
+    def report(records: Iterable[Record], old_until: int = -1) -> bool:
         last = bookmark.sequence
-        for xid in records:
-            if isinstance(xid, Xid) and xid.sequence > bookmark.sequence:
-                old = xid.sequence <= old_until
-                health.report(xid.address, xid.number, "kernel", old=old, recovery=xid.recovery)
-                bookmark.sequence = xid.sequence
+        for record in records:
+            if isinstance(record, Complaint):
+                health.report_complaint(record.address, record.message)
+            elif isinstance(record, Xid) and record.sequence > bookmark.sequence:
+                bookmark.sequence, old = record.sequence, record.sequence <= old_until
+                health.report(
+                    record.address, record.number, "kernel", old=old, recovery=record.recovery
+                )
         return bookmark.sequence != last
 
     def follow() -> NoReturn:
@@ -73,7 +77,7 @@ def follow_kernel_log(
 
 
 class Watchers:
-    """One NVML call for each GPU that a container has open anyway."""
+    """Listens for NVML's events on each GPU that a container has open anyway."""
 
     def __init__(
         self,
@@ -81,7 +85,6 @@ class Watchers:
         health: Health,
         snapshot: Callable[[], Snapshot],
         in_use: Callable[[Gpu], bool],
-        delay: float,
     ) -> None:
         self._nvml = nvml
         self._health = health
@@ -89,54 +92,68 @@ class Watchers:
         self._in_use = in_use
         self._lock = threading.Lock()
         self._calls: dict[str, Call] = {}
-        self._not_before: dict[str, Deadline] = {}
-        # The first pause spares a claim's own start the cost of a worker's.
-        self._backoff: dict[str, Backoff] = defaultdict(lambda: Backoff(delay, 600))
+        self._backoff: dict[str, Backoff] = {}
+        """It has an entry for each GPU that is to be watched."""
+        self._loop = Loop("watchers", self._start_due)
+        self._due: dict[str, Deadline] = {}
+
+    def start(self) -> None:
+        self._loop.start()
 
     def maintain(self) -> None:
+        """Take over the workers of the GPUs that are in use, and let go of the others at once."""
         with self._lock:
             snapshot = self._snapshot()
-            wanted = self._release(snapshot)
-            for address in wanted - self._calls.keys() - self._not_before.keys():
-                self._not_before[address] = Deadline(self._backoff[address].next())
-            due = [
-                a
-                for a, end in self._not_before.items()
-                if end.expired and not self._nvml.is_stuck(a)
-            ]
-            if not due or snapshot.driver is None:
-                return
-            calls = self._nvml.start(snapshot.driver.nvml_library, "watch", due)
-            for address, call in zip(due, calls, strict=True):
-                del self._not_before[address]
-                self._calls[address] = call
-                spawn("watch", partial(self._listen, snapshot.gpus[address], call))
+            wanted = {gpu.address for gpu in snapshot.gpus.values() if self._is_wanted(gpu)}
+            if snapshot.driver is None:
+                wanted = set()
+            for address in self._backoff.keys() - wanted:
+                del self._backoff[address]
+                self._due.pop(address, None)
+                if call := self._calls.pop(address, None):
+                    call.abort()
+            for address in wanted - self._backoff.keys():
+                self._backoff[address] = Backoff(1, 600)
+                self._reserve(address, snapshot)
+                self._schedule(address, _FIRST_PAUSE)
 
-    def release(self) -> None:
-        """Let go at once of the GPUs that have become idle."""
-        with self._lock:
-            if self._calls:
-                self._release(self._snapshot())
-
-    def _release(self, snapshot: Snapshot) -> set[str]:
+    def _is_wanted(self, gpu: Gpu) -> bool:
         # A faulty GPU has nothing more to tell, and holding it would block its reset.
-        sound = (g for g in snapshot.gpus.values() if not (g.reason or g.verdict or g.is_prebound))
-        wanted = {gpu.address for gpu in sound if not gpu.switch and self._in_use(gpu)}
-        for address in self._backoff.keys() - wanted:
-            del self._backoff[address]
-            self._not_before.pop(address, None)
-            if call := self._calls.pop(address, None):
-                call.abort()
-        return wanted
+        is_sound = not (gpu.reason or gpu.verdict or gpu.is_prebound or gpu.switch)
+        return is_sound and self._in_use(gpu)
+
+    def _reserve(self, address: str, snapshot: Snapshot) -> None:
+        library = snapshot.require_driver().nvml_library
+        [self._calls[address]] = self._nvml.start(library, "watch", [address])
+
+    def _schedule(self, address: str, pause: float) -> None:
+        self._due[address] = Deadline(pause)
+        self._loop.wake()
+
+    def _start_due(self) -> float | None:
+        with self._lock:
+            snapshot = self._snapshot()
+            for address in [address for address, end in self._due.items() if end.expired]:
+                del self._due[address]
+                if address not in snapshot.gpus or snapshot.driver is None:
+                    continue  # `maintain` is about to drop it.
+                if address not in self._calls:
+                    self._reserve(address, snapshot)
+                spawn("watch", partial(self._listen, snapshot.gpus[address], self._calls[address]))
+            return min((end.remaining for end in self._due.values()), default=None)
 
     def _listen(self, gpu: Gpu, call: Call) -> None:
+        failed = False
         try:
             for xid in call.results():
                 self._health.report(gpu.address, xid, "nvml")
         except NvmlError as error:
+            failed = True
             log.info("%s has no NVML events for now: %s", gpu, error)
             if action := FATAL_ERRORS.get(error.kind):
                 self._health.condemn(gpu, None, action, on_probation=True)
         with self._lock:
-            if self._calls.get(gpu.address) is call:
+            if self._calls.get(gpu.address) is call:  # Its worker has failed, or been replaced.
                 del self._calls[gpu.address]
+                backoff = self._backoff[gpu.address]
+                self._schedule(gpu.address, backoff.next() if failed else _FIRST_PAUSE)

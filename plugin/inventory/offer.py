@@ -22,13 +22,30 @@ def offer(gpu: Gpu, before: Gpu | None, *, iommufd: bool, nvlink: str | None) ->
         and before.facts
         and (before.role, before.binding) == (gpu.role, gpu.binding)
     ):
-        devices = before.devices  # The last facts may be from before a change that we have made.
+        # The last facts may be from before a change that we have made.
+        devices = tuple(_in_domain(device, nvlink) for device in before.devices)
     else:
         devices = _devices(gpu, iommufd, nvlink)
     taint = _taint(gpu.verdict) if gpu.verdict and gpu.binding.driver == NVIDIA_DRIVER else None
-    devices = tuple(replace(device, taint=taint) for device in devices)
+    devices = tuple(d if d.taint == taint else replace(d, taint=taint) for d in devices)
     reason = gpu.reason or _unusable(gpu)
-    return replace(gpu, devices=devices, reason=reason, withheld=_withheld(gpu, devices))
+    answered = (
+        before and before.binding == gpu.binding and not (before.unconfirmed or before.reason)
+    )
+    return replace(
+        gpu,
+        devices=devices,
+        reason=reason,
+        withheld=_withheld(gpu, devices),
+        unconfirmed=gpu.pending and not answered,
+    )
+
+
+def _in_domain(device: Device, nvlink: str | None) -> Device:
+    """Other GPUs' answers can rename the domain, and all of its GPUs must follow at once."""
+    if nvlink and device.attributes.get("nvlinkDomain", nvlink) != nvlink:
+        return replace(device, attributes=device.attributes | {"nvlinkDomain": nvlink})
+    return device
 
 
 def _taint(verdict: Verdict) -> Taint:
@@ -38,6 +55,8 @@ def _taint(verdict: Verdict) -> Taint:
 
 def _unusable(gpu: Gpu) -> str:
     driver = gpu.binding.driver
+    if gpu.role.exclude and gpu.facts and gpu.facts.is_display_adapter:
+        return "it is the display adapter of a DGX Station"
     if gpu.role.exclude:
         return "the node configuration excludes it"
     if gpu.switch and gpu.switch.failure:

@@ -8,9 +8,10 @@ from plugin.inventory.snapshot import Gpu, Snapshot
 from plugin.model.gpu import NVIDIA_DRIVER, is_vfio_driver
 from plugin.model.iommu import NO_IOMMU
 from plugin.model.mig import Mig
+from plugin.model.roles import DRA
+from plugin.model.settings import Settings
 from plugin.runtime.status import Problem
 
-_UVM = "/dev/nvidia-uvm"
 _PLATFORMS = {
     "/dev/dxg": "WSL2",
     "/etc/nv_tegra_release": "Jetson (Tegra)",
@@ -36,20 +37,22 @@ def gpu_problems(
     """One bad GPU is reported. Only a fault of the driver as a whole makes the node not ready."""
     gpus = [gpu for gpu in snapshot.gpus.values() if not gpu.role.exclude]
     in_need = [gpu for gpu in gpus if not is_vfio_driver(gpu.binding.driver) and not gpu.switch]
-    failures = [a for a in answers.values() if isinstance(a, NvmlError) and a.kind == "driver"]
+    answered = [answer for answer in answers.values() if answer is not None]
+    errors = [answer for answer in answered if isinstance(answer, NvmlError)]
+    kinds = {error.kind for error in errors} if errors == answered else set()
 
     waiting = None
     if snapshot.driver is None:
         waiting = where_searched() if in_need else None
     elif not module_loaded and all(gpu.binding.driver != NVIDIA_DRIVER for gpu in gpus):
         waiting = "the nvidia kernel module is not loaded"
-    elif failures and len(failures) == sum(answer is not None for answer in answers.values()):
-        waiting = str(failures[0])
+    elif kinds == {"driver"}:
+        waiting = str(errors[0])
     if waiting and in_need:
         yield Problem("DriverMissing", f"waiting for the NVIDIA driver: {waiting}", blocking=True)
         gpus = [gpu for gpu in gpus if gpu not in in_need]
-    elif snapshot.driver and any(gpu.facts and not gpu.reason for gpu in in_need):
-        yield from _missing_uvm(snapshot.driver.dev_root)
+    elif in_need and (kinds == {"worker"} or _all_fail(errors, answers)):
+        yield Problem("NvmlUnavailable", f"no GPU can be asked: {errors[0]}", blocking=True)
 
     for gpu in gpus:
         if gpu.next_role:
@@ -67,6 +70,32 @@ def gpu_problems(
         yield Problem("PassthroughOff", f"no GPU can be passed through: {NO_IOMMU}", expected=True)
 
 
+def setup_problems(snapshot: Snapshot, settings: Settings, why_shared: str) -> Iterator[Problem]:
+    """What the node does without, for want of a right or a program."""
+    on_nvidia = [g for g in snapshot.gpus.values() if g.binding.driver == NVIDIA_DRIVER]
+    apis = {gpu.role.api for gpu in on_nvidia if not gpu.role.exclude}
+    if why_shared and len(on_nvidia) > 1:
+        message = (
+            f"all GPUs share one NVML worker ({why_shared}), so each is held open while any is in "
+            "use, and one that hangs withdraws them all; run privileged"
+        )
+        yield Problem("GpusNotIsolated", message)
+    writes_specs = DRA in apis or (apis and settings.uses_cdi)
+    is_wanted = writes_specs and "all" not in settings.cdi_disable_hooks
+    if is_wanted and snapshot.driver and not snapshot.driver.has_hook:
+        message = (
+            "there is no nvidia-cdi-hook, so a container's linker cache lacks the driver, and may "
+            "give it an older libcuda; use an image with the hook, or set --nvidia-cdi-hook-path"
+        )
+        yield Problem("HookMissing", message)
+
+
+def _all_fail(errors: list[NvmlError], answers: Mapping[str, object]) -> bool:
+    """With no word from NVML on any of them, and more than one, the GPUs are not to blame."""
+    silent = all(error.kind in ("timeout", "ended", "worker") for error in errors)
+    return silent and len(errors) == len(answers) > 1
+
+
 def _mig_problems(gpu: Gpu, mig: Mig) -> Iterator[Problem]:
     if mig.pending != mig.enabled:
         mode = "on" if mig.pending else "off"
@@ -76,12 +105,3 @@ def _mig_problems(gpu: Gpu, mig: Mig) -> Iterator[Problem]:
             f"GPU instance {instance.gi} of {gpu} is not on offer; give it one compute instance"
         )
         yield Problem("InstanceUnusable", f"{message} that spans it")
-
-
-def _missing_uvm(dev_root: Root) -> Iterator[Problem]:
-    if not dev_root.exists(_UVM):
-        message = (
-            f"{dev_root.on_host(_UVM)} does not exist, so CUDA cannot start in containers; run "
-            "`nvidia-modprobe -u -c=0` on the host at boot"
-        )
-        yield Problem("DeviceFileMissing", message)

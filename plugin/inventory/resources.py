@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cdi.nvidia import CAPABILITY_NODE
+from plugin.inventory.device_files import UVM
 from plugin.inventory.offer import NO_INSTANCES
 from plugin.inventory.snapshot import Gpu, Snapshot
 from plugin.model.gpu import NVIDIA_DRIVER
@@ -30,6 +32,7 @@ class Unit(Struct, frozen=True):
 
     @property
     def healthy(self) -> bool:
+        """Whether Allocate would succeed. The kubelet fails a pod for good if it does not."""
         return not self.gpu.why_not
 
 
@@ -45,7 +48,14 @@ def build_resources(
     """`holders` are the pods by device id."""
     ours = [g for g in snapshot.gpus.values() if g.role.api == DEVICE_PLUGIN and not g.role.exclude]
     rebound = {gpu.address: why for gpu in ours if (why := _held_as_the_other_kind(gpu, holders))}
-    ours = [replace(g, withheld=rebound[g.address]) if g.address in rebound else g for g in ours]
+    # NVML counts the GPUs that it can see, in the order of their addresses.
+    listed = [
+        g for g in snapshot.gpus.values() if g.binding.driver == NVIDIA_DRIVER and not g.hidden
+    ]
+    ours = [
+        replace(g, withheld=rebound.get(g.address) or g.withheld or _unready(g, listed, settings))
+        for g in ours
+    ]
     named: dict[str, dict[str, Unit]] = defaultdict(dict)
     for gpu in ours:
         if gpu.is_prebound and gpu.role.passthrough != "never":
@@ -55,8 +65,7 @@ def build_resources(
     # A GPU that has lost its driver stays, as unhealthy. One that someone has taken goes.
     on_nvidia = [gpu for gpu in ours if gpu.facts and gpu.binding.driver in (NVIDIA_DRIVER, None)]
     served, problems = _fitting(on_nvidia, settings.mig_strategy)
-    # NVML counts the GPUs that it can see, in the order of their addresses.
-    seen = [gpu.address for gpu in snapshot.gpus.values() if gpu.binding.driver == NVIDIA_DRIVER]
+    seen = [gpu.address for gpu in listed]
     named.clear()
     for gpu in served:
         index = str(seen.index(gpu.address)) if gpu.address in seen else ""
@@ -85,6 +94,26 @@ def vfio_resource(gpu: Gpu) -> str:
     # Some releases of the database lack the space before a bracket, which must not rename it.
     name = re.sub(r"[\s./[]+", "_", words)[:63].strip("_")
     return VENDOR_PREFIX + (name or f"{gpu.card.device_id:04x}")
+
+
+def _unready(gpu: Gpu, listed: Sequence[Gpu], settings: Settings) -> str:
+    """What a container would have to wait for."""
+    if gpu.is_prebound:
+        return ""
+    if gpu.unconfirmed:
+        return "NVML has not answered yet"
+    if settings.device_id_strategy == "index" and any(
+        other.unconfirmed and other.address < gpu.address for other in listed
+    ):
+        return "its index depends on a GPU for which NVML has not answered yet"
+    for file in gpu.missing_files:
+        # Otherwise NVIDIA's container runtime makes these two kinds itself.
+        if file.path == UVM and not (settings.uses_cdi or settings.passes_device_files):
+            continue
+        if file.path.startswith(CAPABILITY_NODE) and not settings.passes_device_files:
+            continue
+        return str(file)
+    return ""
 
 
 def _held_as_the_other_kind(gpu: Gpu, holders: Mapping[str, Sequence[str]]) -> str:

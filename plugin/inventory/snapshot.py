@@ -12,6 +12,20 @@ from plugin.model.roles import DRA, Role
 from plugin.model.xids import Verdict
 
 
+class MissingFile(Struct, frozen=True):
+    """A device file that a container would need."""
+
+    path: str
+    host_path: str
+    modprobe_flags: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.host_path} does not exist; run `nvidia-modprobe "
+            f"{' '.join(self.modprobe_flags)}` on the host at boot, or set --nvidia-dev-root"
+        )
+
+
 class Gpu(Struct, frozen=True):
     card: Card
     binding: Binding
@@ -35,6 +49,11 @@ class Gpu(Struct, frozen=True):
     """The pods that have it from a device plugin."""
     next_role: Role | None = None
     """The role that it will take once it is free."""
+    missing_files: tuple[MissingFile, ...] = ()
+    unconfirmed: bool = False
+    """It is `pending`, and has not answered since we started, or since it was last bound."""
+    hidden: bool = False
+    """NVML does not list it, and so gives it no index."""
 
     @property
     def address(self) -> str:
@@ -65,6 +84,11 @@ class Gpu(Struct, frozen=True):
     def require_known(self) -> None:
         if self.pending:
             raise Unavailable(f"{self}: NVML has not answered yet")
+
+    def require_files(self) -> None:
+        """They are made in the background, so a call does well to wait."""
+        if self.missing_files:
+            raise Unavailable(f"{self}: {self.missing_files[0]}")
 
     def device(self, name: str) -> Device:
         """The device as it exists right now, or an error that says why it does not."""

@@ -55,6 +55,10 @@ class Usage:
             ids += [gpu.facts.uuid, *(i.uuid for i in gpu.facts.mig.instances if i.uuid)]
         return tuple(sorted({pod for name in ids for pod in pods.get(name, ())}))
 
+    def is_used(self, gpu: Gpu) -> bool:
+        """Whether a pod has it, or has just been granted it."""
+        return bool(gpu.pods) or gpu.address in self._granted_at
+
     def may_be_used(self, gpu: Gpu) -> bool:
         """No answer counts as in use."""
         with self._lock:

@@ -47,6 +47,8 @@ class Switch(Change, frozen=True):
     moves: tuple[Move, ...]
     persistence: bool
     """Whether persistence mode was on."""
+    legacy_persistence: bool = False
+    """Whether that was by the kernel's flag, and not through nvidia-persistenced."""
 
     @property
     def undoing(self) -> str:

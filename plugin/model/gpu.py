@@ -70,3 +70,8 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     mig: Mig = Mig()
     nvlinks: dict[str, int] = {}
     """How many links are up, by the PCI address at their other end or by NVSWITCH."""
+
+    @property
+    def is_display_adapter(self) -> bool:
+        """A DGX Station has a small GPU for its screen, which NVIDIA's plugins pass over too."""
+        return self.product in ("DGX Display", "NVIDIA DGX Display")

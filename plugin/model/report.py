@@ -46,6 +46,8 @@ class GpuReport(_Part, frozen=True):
     """Changes that we have failed to undo."""
     links: dict[str, str]
     """The path to each other GPU, by its address."""
+    persistence: bool | None = None
+    """Whether persistence mode is on; None unless NVML has answered."""
 
 
 class DeviceReport(_Part, frozen=True):

@@ -54,6 +54,7 @@ class Settings:
     rescan_interval: float
     nvml_timeout: float
     rebind_timeout: float
+    idle_check_interval: float = 60.0
 
     config_file: Path | None
     kubelet_socket: Path | None
@@ -99,6 +100,17 @@ class Settings:
         passthrough = self.passthrough if self.enabled("PassthroughSupport") else "never"
         mig = "dynamic" if self.feature_gates.get("DynamicMIG") else "static"
         return Role(passthrough=passthrough, api=self.api, mig=mig, shares=self.consumable_shares)
+
+    @property
+    def uses_cdi(self) -> bool:
+        """Whether the device plugin answers with CDI devices."""
+        return any(strategy.startswith("cdi-") for strategy in self.device_list_strategy)
+
+    @property
+    def passes_device_files(self) -> bool:
+        """Whether the device plugin names device files to the kubelet."""
+        only_cdi = all(strategy.startswith("cdi-") for strategy in self.device_list_strategy)
+        return self.pass_device_specs and not only_cdi
 
     @property
     def xid_overrides(self) -> dict[int, Action]:

@@ -50,6 +50,8 @@ class Checkup(Struct, frozen=True):
     energy: int | None = None
     remap_pending: bool = False
     remap_failed: bool = False
+    persistence: bool = True
+    """Without it the GPU shuts down after its last user, which may restart the energy counter."""
 
     @property
     def needs(self) -> Action | None:
@@ -68,11 +70,14 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     serial: int
     """The GPU's binding at the time. A new one has initialised the GPU afresh."""
     energy: int | None = None
-    """The driver's counter at a probe since the fault. A reset sets it back."""
+    """The driver's counter at a probe since the fault, in persistence mode. A reset lowers it."""
     on_probation: bool = False
     """Whether a probe that passes is enough by itself."""
     uptime: int | None = None
-    """The node's at the latest fault, in whole seconds so that a storm seldom changes it."""
+    """The node's at the latest fault, in whole seconds so that a storm seldom changes it.
+
+    None unless the GPU has been in persistence mode since.
+    """
 
     def __str__(self) -> str:
         reset = self.action == Action.RESET
@@ -99,11 +104,15 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
 
     def after(self, checkup: Checkup, uptime: float, *, rebound: bool) -> "Verdict | None":
         """What a passed probe leaves. NVML counts no resets, so we go by what one changes."""
+        was_reset = self.on_probation or rebound or self._counter_restarted(checkup, uptime)
+        if was_reset and not checkup.remap_pending:
+            return None
+        if not checkup.persistence:
+            return replace(self, energy=None, uptime=None, on_probation=was_reset)
+        return replace(self, energy=checkup.energy or self.energy, on_probation=was_reset)
+
+    def _counter_restarted(self, checkup: Checkup, uptime: float) -> bool:
         # A GPU that answered no probe before its reset has no earlier reading to compare with.
         elapsed = 0 if self.uptime is None else uptime - self.uptime
         least = elapsed * _LEAST_MILLIWATTS if self.energy is None else self.energy
-        counter_restarted = bool(checkup.energy and checkup.energy < least)
-        was_reset = self.on_probation or rebound or counter_restarted
-        if was_reset and not checkup.remap_pending:
-            return None
-        return replace(self, energy=checkup.energy or self.energy, on_probation=was_reset)
+        return bool(checkup.persistence and checkup.energy and checkup.energy < least)

@@ -29,7 +29,8 @@ echo "Simulated NVIDIA driver {version}"
 for node in /dev/nvidia[0-9]*; do [ -e "$node" ] && echo "GPU: $node"; done
 """
 _MPS = """#!/bin/sh
-exec "${GPU_DRA_SIM_PYTHON:-python3}" -P -m plugin.sim.mps "$@"
+export GPU_DRA_SIM_RELEASE={release}
+exec "${{GPU_DRA_SIM_PYTHON:-python3}}" -P -m plugin.sim.mps "$@"
 """
 
 
@@ -40,7 +41,8 @@ def install_files(
     for name in (*_CONFIGS, firmware):
         _put(root / name)
     _put(root / program_dir.lstrip("/") / "nvidia-smi", _SMI.format(version=version))
-    _put(root / program_dir.lstrip("/") / "nvidia-cuda-mps-control", _MPS)
+    mps = _MPS.format(release=version.partition(".")[0])
+    _put(root / program_dir.lstrip("/") / "nvidia-cuda-mps-control", mps)
     for name, soname in _LIBRARIES.items():
         library = root / library_dir.lstrip("/") / f"{name}.so.{version}"
         _put(library)

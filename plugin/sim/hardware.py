@@ -54,9 +54,14 @@ class SimGpu(Struct, kw_only=True):
     recovery_action: int = 0
     """What the driver says that it needs, as NVML's enum."""
     persistence: Literal["off", "kernel", "daemon"] = "off"
-    """Who keeps the GPU initialised. Only nvidia-smi reaches nvidia-persistenced."""
+    """Who keeps the GPU initialised. NVML knows of the daemon only if it sees its socket."""
+    start_seconds: float = 0
+    """How long an open takes while nobody keeps it initialised."""
     faults: dict[str, str] = {}
-    """By NVML function, or `*`: `hang`, `crash`, or an error's name such as `NOT_SUPPORTED`."""
+    """By NVML function, or `*`: `hang`, `crash`, or an error's name such as `NOT_SUPPORTED`.
+
+    With `*`, a hang begins in the open, and so stops NVML's start wherever the GPU is in view.
+    """
 
 
 class State(Struct, kw_only=True):
@@ -66,6 +71,12 @@ class State(Struct, kw_only=True):
     driver_version: str | None = None
     missing_functions: list[str] = []
     kernel_faults: dict[str, list[str]] = {}
+    privileged: bool = True
+    """Whether the daemon may make a mount namespace."""
+    has_modprobe: bool = True
+    """Whether the host has nvidia-modprobe."""
+    persistenced_gpus: list[str] = []
+    """The GPUs that nvidia-persistenced knows: those that were there when it started."""
 
 
 class Hardware:

@@ -1,7 +1,6 @@
 """The kernel's PCI driver core and VFIO, acting on a folder laid out like sysfs and /dev."""
 
 import errno
-import fcntl
 import itertools
 import os
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from plugin.model.gpu import NVIDIA_VENDOR, is_vfio_driver
 from plugin.sim.hardware import Hardware, minor_of
 from plugin.sim.mig import HOPPER, show_in_proc
+from plugin.sim.opens import is_held
 
 GPU_CLASS, AUDIO_CLASS, BRIDGE_CLASS = 0x030200, 0x040300, 0x060400
 _NATIVE_DRIVERS = {GPU_CLASS: "nvidia", AUDIO_CLASS: "snd_hda_intel", BRIDGE_CLASS: "pcieport"}
@@ -22,6 +22,10 @@ FELL_OFF_THE_BUS = 79
 
 def _fail(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+def _config_space(vendor: int) -> bytes:
+    return vendor.to_bytes(2, "little").ljust(256, b"\0")
 
 
 def _lowest_free(prefix: str, taken: Iterable[Path]) -> str:
@@ -35,6 +39,7 @@ class Kernel:
         self.sys = hardware.root / "sys"
         self.dev = hardware.root / "dev"
         self._drivers = self.sys / "bus/pci/drivers"
+        self._listed = hardware.root / "proc/driver/nvidia/gpus"
 
     def device(self, address: str) -> Path:
         return self.sys / "bus/pci/devices" / address
@@ -68,6 +73,9 @@ class Kernel:
             "vendor": f"{vendor:#06x}",
             "device": f"{device_id:#06x}",
             "class": f"{pci_class:#08x}",
+            "revision": "0xa1",
+            "subsystem_vendor": f"{vendor:#06x}",
+            "subsystem_device": "0x16c1",
             "numa_node": numa_node,
             "driver_override": _UNSET,
             "modalias": f"pci:v{vendor:08X}d{device_id:08X}sv{vendor:08X}sd000016C1{kind}",
@@ -79,6 +87,7 @@ class Kernel:
         }
         for name, value in files.items():
             (home / name).write_text(f"{value}\n")
+        (home / "config").write_bytes(_config_space(vendor))
         if group is not None:
             members = self.sys / f"kernel/iommu_groups/{group}/devices"
             members.mkdir(parents=True, exist_ok=True)
@@ -181,7 +190,7 @@ class Kernel:
             gpu.instances, gpu.compute_mode, gpu.time_slice, gpu.recovery_action = [], 0, 0, 0
             gpu.faults = {name: f for name, f in gpu.faults.items() if f != "GPU_IS_LOST"}
             gpu.powered_at = time.time()
-        (self.device(address) / "config").write_bytes(NVIDIA_VENDOR.to_bytes(2, "little"))
+        (self.device(address) / "config").write_bytes(_config_space(NVIDIA_VENDOR))
         show_in_proc(self._hardware, gpu)
 
     def reset(self, address: str) -> None:
@@ -214,12 +223,7 @@ class Kernel:
         by_daemon = self._hardware.read().gpus[address].persistence == "daemon"
         if by_daemon or self._has_fault("block_remove", address):
             return True
-        try:  # Whoever opens a simulated node takes a shared lock on it.
-            with open(self.dev / f"nvidia{minor_of(self.sys, address)}") as node:
-                fcntl.flock(node, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return is_held(f"{self.dev}/nvidia{minor_of(self.sys, address)}")
 
     def _hang_while(self, address: str, condition: Callable[[], bool]) -> None:
         marker = self._hardware.root / f"sim/{address}.blocked"
@@ -237,6 +241,9 @@ class Kernel:
             name = _lowest_free("nvidia", devices.glob("*/misc/*"))
             self._make_node(name)
             (device / "misc" / name).mkdir(parents=True)
+            (folder := self._listed / address).mkdir(parents=True, exist_ok=True)
+            information = f"Bus Location: \t {address}\nDevice Minor: \t {name[6:]}\n"
+            (folder / "information").write_text(information)
         elif is_vfio_driver(driver):
             name = _lowest_free("vfio", devices.glob("*/vfio-dev/*"))
             self._make_node(f"vfio/{self.group_of(address)}")
@@ -249,8 +256,8 @@ class Kernel:
         device = self.device(address)
         nodes = [entry.name for entry in device.glob("misc/*")]
         nodes += [f"vfio/devices/{entry.name}" for entry in device.glob("vfio-dev/*")]
-        for folder in ("misc", "vfio-dev"):
-            shutil.rmtree(device / folder, ignore_errors=True)
+        for folder in (device / "misc", device / "vfio-dev", self._listed / address):
+            shutil.rmtree(folder, ignore_errors=True)
         if not any(device.glob("iommu_group/devices/*/vfio-dev")):
             nodes.append(f"vfio/{self.group_of(address)}")
         for node in nodes:

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from plugin.host import persistence
 from plugin.model.gpu import is_vfio_driver
 from plugin.sim.driver import install_files
 from plugin.sim.hardware import ROOT_VARIABLE, Hardware, SimGpu, State, minor_of
 from plugin.sim.kernel import AUDIO_CLASS, GPU_CLASS, Kernel, make_node
 from plugin.sim.mig import CAPS_MAJOR, Mig
-from plugin.sim.programs import PERSISTENCED_PID, PROGRAMS
+from plugin.sim.programs import PERSISTENCED_PID, PROGRAMS, show_persistenced
 
 DRIVER_ROOT = "/run/nvidia/driver"
 DRIVER_VERSION = "570.133.20"
@@ -28,11 +29,9 @@ _SITE = """\
 import sys
 
 if "plugin.host.nvml.worker" in sys.orig_argv:
-    import ctypes
+    from plugin.sim.nvml import install
 
-    from plugin.sim.nvml import Library
-
-    ctypes.CDLL = Library
+    install()
 """
 
 
@@ -91,11 +90,8 @@ class SimNode:
         if driver_version is not None:
             install_files(node.driver_root, driver_version)
             node.load_driver(driver_version)
-        for gpu in gpus:
-            if gpu.persistence == "daemon":
-                node.put(f"{DRIVER_ROOT}/run/nvidia-persistenced/socket", "")
-                path = f"/dev/nvidia{node.minor_of(gpu.address)}"
-                node._list_open_file(PERSISTENCED_PID, "nvidia-persistenced", path)
+        if any(gpu.persistence == "daemon" for gpu in gpus):
+            node.start_persistenced()
         return node
 
     @property
@@ -183,6 +179,14 @@ class SimNode:
                 yield
             finally:
                 shutil.rmtree(self.root / f"proc/{pid}")
+
+    def start_persistenced(self) -> None:
+        """It keeps the GPUs whose `persistence` is `daemon`."""
+        self.put(f"{DRIVER_ROOT}/run/nvidia-persistenced/socket", "")
+        self.put(f"proc/{PERSISTENCED_PID}/comm", f"{persistence.DAEMON}\n")
+        with self.hardware.edit() as state:
+            state.persistenced_gpus = [a for a, gpu in state.gpus.items() if gpu.driver == "nvidia"]
+        show_persistenced(self.hardware)
 
     def _list_open_file(self, pid: int, name: str, path: str) -> None:
         folder = self.put(f"proc/{pid}/comm", f"{name[:15]}\n").parent / "fd"

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from plugin.sim.hardware import Hardware, minor_of
-from plugin.sim.kernel import Kernel
+from plugin.sim.kernel import Kernel, make_node
+from plugin.sim.opens import open_gpus
 
 PERSISTENCED_PID = 900
 
@@ -23,17 +24,15 @@ def chroot(_root: str, program: str, *arguments: str) -> None:
     match program, *arguments:
         case "modprobe", module:
             Kernel(hardware).load_module(module)
-        case "nvidia-smi", "-i", address, "-pm", "0":
-            _leave_persistenced(hardware, address)
-        case "nvidia-smi", "-i", _, "-pm", "1":
-            sys.exit("nvidia-persistenced does not know a GPU that was bound after it started")
+        case "nvidia-modprobe", *flags if hardware.read().has_modprobe:
+            _nvidia_modprobe(hardware, flags)
         case _:
             sys.exit(f"chroot: failed to run command '{program}': No such file or directory")
 
 
 def compute_policy(_i: str, address: str, flag: str) -> None:
     """The one part of nvidia-smi that has no counterpart in NVML."""
-    hardware = Hardware()
+    open_gpus(hardware := Hardware(), "nvidia-smi")
     gpu = hardware.read().gpus[address]
     if not gpu.board.has_time_slices:
         sys.exit(f"Failed to access the timeslice policy of GPU {address}: Not Supported")
@@ -47,13 +46,29 @@ def compute_policy(_i: str, address: str, flag: str) -> None:
     hardware.log("changes", f"{address} {flag}")
 
 
-def _leave_persistenced(hardware: Hardware, address: str) -> None:
-    node = f"nvidia{minor_of(hardware.root / 'sys', address)}"
-    for link in hardware.root.glob(f"proc/{PERSISTENCED_PID}/fd/*"):
-        if link.readlink().name == node:
-            link.unlink()
-    with hardware.edit() as state:
-        state.gpus[address].persistence = "off"
+def show_persistenced(hardware: Hardware) -> None:
+    """Make /proc list the GPUs that nvidia-persistenced has open."""
+    folder, state = hardware.root / f"proc/{PERSISTENCED_PID}/fd", hardware.read()
+    for position, (address, gpu) in enumerate(state.gpus.items()):
+        (link := folder / str(3 + position)).unlink(missing_ok=True)
+        if gpu.persistence == "daemon":
+            folder.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(f"{state.dev}/nvidia{minor_of(Path(state.sysfs), address)}")
+
+
+def _nvidia_modprobe(hardware: Hardware, flags: list[str]) -> None:
+    match flags:
+        case ["-u", "-c=0"]:
+            names = ["nvidia-uvm", "nvidia-uvm-tools"]
+        case ["-c=255"]:
+            names = ["nvidiactl"]
+        case ["-f", file]:
+            minor = (hardware.root / file.lstrip("/")).read_text().split()[1]
+            names = [f"nvidia-caps/nvidia-cap{minor}"]
+        case _:
+            names = [f"nvidia{flags[0].removeprefix('-c=')}"]
+    for name in names:
+        make_node(hardware.root / "dev" / name)
 
 
 PROGRAMS: dict[str, Callable[..., None]] = {

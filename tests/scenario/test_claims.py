@@ -14,6 +14,7 @@ from plugin.model.errors import PluginError
 from plugin.sim.container import create_container
 from plugin.sim.node import h100s
 from plugin.sim.sandbox import NODE_NAME, opaque
+from tests.support.health import remove_device_file
 from tests.support.traces import leftovers
 
 
@@ -88,7 +89,7 @@ def test_devices_of_other_drivers_are_not_ours_to_prepare(running):
 
 def test_a_missing_device_file_fails_the_claim(running):
     node, sandbox = running
-    (node.kernel.dev / "nvidia1").unlink()
+    remove_device_file(node, "nvidia1")
     with pytest.raises(
         PluginError, match=r"gpu-1 \(0000:3b:00.0\): \S+/dev/nvidia1 does not exist"
     ):

@@ -17,6 +17,7 @@ from tests.support.device_plugin import (
     wait_for_offer,
     wait_for_readyz,
 )
+from tests.support.health import alter
 
 CDI = "--device-list-strategy=cdi-cri"
 SLICED = """\
@@ -167,3 +168,21 @@ def test_with_no_driver_it_exits_or_waits_as_told(build):
     node.load_driver(DRIVER_VERSION)
     wait_for_offer(sandbox, {GPU: uuids(node)})
     wait_for_readyz(sandbox, probes, 200)
+
+
+def test_after_a_reboot_a_gpu_is_healthy_only_once_nvml_has_answered(build):
+    node, sandbox = build(h100s(2))
+    manager, (quick, slow) = sandbox.device_manager, uuids(node)
+    launch(sandbox)
+    wait_for_offer(sandbox, {GPU: [quick, slow]})
+    sandbox.stop()
+    node.reboot()
+    alter(node, node.addresses[1], faults={"*": "hang"})
+
+    launch(sandbox, "--nvml-timeout=600")
+    wait_for_offer(sandbox, {GPU: [quick]})
+    assert manager.devices[GPU][slow].health == "Unhealthy"
+    manager.allocate("early", GPU, quick)
+    alter(node, node.addresses[1], faults={})
+    wait_for_offer(sandbox, {GPU: [quick, slow]})
+    manager.allocate("late", GPU, slow)

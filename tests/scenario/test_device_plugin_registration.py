@@ -21,6 +21,7 @@ from tests.support.device_plugin import (
     wait_for_offer,
     wait_for_readyz,
 )
+from tests.support.health import remove_device_file
 
 
 def test_case_32_it_registers_again_after_a_kubelet_restart(build):
@@ -96,7 +97,7 @@ def test_sigterm_lets_an_allocation_finish(build):
     manager, [uuid] = sandbox.device_manager, uuids(node)
     launch(sandbox)
     wait_for_offer(sandbox, {GPU: [uuid]})
-    (node.root / "dev/nvidia0").unlink()
+    remove_device_file(node, "nvidia0")
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(manager.allocate, "job", GPU, uuid)
         time.sleep(0.5)  # Nothing shows that the call has arrived. It waits for the file.

@@ -4,10 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from plugin.model.errors import PluginError
-from plugin.sim.boards import H100
+from plugin.model.gpu import NVSWITCH
+from plugin.sim.boards import H100, P4
 from plugin.sim.hardware import SimGpu
 from plugin.sim.node import h100s
 from plugin.sim.sandbox import Sandbox
+from tests.support import device_plugin
+from tests.support.health import alter
 
 ADDRESS = "resource.kubernetes.io/pciBusID"
 
@@ -189,3 +192,36 @@ def test_nvml_is_asked_only_when_something_changed(running):
         sandbox.prepare(claim)
         sandbox.unprepare(claim)
     assert node.hardware.logged("nvml").count(f"open {node.addresses[1]}") == 1
+
+
+@pytest.mark.parametrize("product", ["NVIDIA DGX Display", "DGX Display"])
+def test_the_display_adapter_of_a_dgx_station_is_served_through_neither_api(build, product):
+    gpus = h100s(3)
+    gpus[1].board = replace(P4, product=product)
+    _, sandbox = build(gpus)
+    sandbox.start()
+    sandbox.wait_for(lambda: "display adapter" in sandbox.run("devices").stdout, "the reason")
+    sandbox.wait_for_devices("gpu-0", "gpu-2")
+    sandbox.stop()
+
+    device_plugin.launch(sandbox)
+    device_plugin.wait_for_offer(sandbox, {device_plugin.GPU: [gpus[0].uuid, gpus[2].uuid]})
+    assert len(sandbox.device_manager.devices[device_plugin.GPU]) == 2
+
+
+def test_one_fabric_has_one_name_from_the_first_slice_on(build):
+    gpus = h100s(4)
+    for gpu in gpus:
+        gpu.nvlinks = {NVSWITCH: 18}
+    gpus[0].faults = {"*": "hang"}
+    node, sandbox = build(gpus)
+
+    def domains():
+        return {device["nvlinkDomain"] for device in sandbox.devices().values()}
+
+    sandbox.start()
+    sandbox.wait_for_devices("gpu-1", "gpu-2", "gpu-3")
+    assert domains() == {gpus[0].address}
+    alter(node, gpus[0].address, faults={})
+    sandbox.wait_for_devices("gpu-0", "gpu-1", "gpu-2", "gpu-3")
+    assert domains() == {gpus[0].address}

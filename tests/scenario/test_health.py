@@ -10,6 +10,7 @@ from protos.health_v1alpha1_pb2 import UNHEALTHY
 from tests.support.health import (
     alter,
     nvml_calls,
+    persistent,
     taints,
     wait_for_failed_probe,
     wait_for_probes,
@@ -61,7 +62,7 @@ def test_case_24_a_gpu_that_falls_off_the_bus_costs_only_itself(build):
 
 
 def test_case_25_only_an_xid_that_calls_for_a_reset_withdraws_and_only_a_reset_restores(build):
-    node, sandbox = build(h100s(2))
+    node, sandbox = build(persistent(h100s(2)))
     (a, b), probes = node.addresses, Probes()
     sandbox.start(*probes.flags)
     sandbox.wait_for_devices("gpu-0", "gpu-1")
@@ -168,7 +169,7 @@ def test_the_driver_decides_for_an_unlisted_xid_and_flags_beat_the_table(build):
     change = "GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)"
     node.kernel.log_xid(told, 154, change)
     node.kernel.log_xid(overridden, 13)
-    sandbox.wait_for(lambda: nvml_calls(node, "checkup", sound), "a probe")
+    sandbox.wait_for(lambda: nvml_calls(node, "checkup", sound) > 1, "a probe")
     wait_for_probes(node, sandbox, asked)
     wait_for_xids(sandbox, {"gpu-1": 149, "gpu-2": 154, "gpu-3": 13})
     assert any("XID 154" in e and "reboot the node" in e for e in sandbox.events("GpuUnhealthy"))

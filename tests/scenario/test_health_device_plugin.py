@@ -4,7 +4,7 @@ import signal
 
 from plugin.sim.node import h100s
 from tests.support.device_plugin import GPU, launch, uuids, wait_for_offer, wait_for_readyz
-from tests.support.health import alter, is_open, nvml_calls, wait_for_probes
+from tests.support.health import alter, is_open, nvml_calls, persistent, wait_for_probes
 
 MIG = "nvidia.com/mig-3g.40gb"
 SLICED = """\
@@ -41,7 +41,7 @@ def test_case_24_pods_get_the_other_gpus_and_a_start_waits_for_no_hung_one(build
 
 
 def test_case_25_replicas_and_instances_go_with_their_gpu_until_it_is_reset(build):
-    node, sandbox = build(h100s(3))
+    node, sandbox = build(persistent(h100s(3)))
     manager, (a, b, divided) = sandbox.device_manager, node.addresses
     replicas = [f"{uuid}::{n}" for uuid in uuids(node)[:2] for n in range(2)]
     node.mig(divided).set_mode(True)

@@ -7,6 +7,7 @@ from tests.support.health import (
     alter,
     is_open,
     nvml_calls,
+    persistent,
     taints,
     wait_for_failed_probe,
     wait_for_probes,
@@ -16,13 +17,13 @@ from tests.support.probes import Probes
 
 
 def test_nvml_watches_a_gpu_only_while_it_is_in_use_and_sound(build):
-    node, sandbox = build(h100s(3))
+    node, sandbox = build(persistent(h100s(3)))
     idle, used, brief = node.addresses
     probes = Probes()
     # A folder cannot be read, which is as good as having no right to the kernel's log.
     (node.kernel.dev / "kmsg").unlink()
     (node.kernel.dev / "kmsg").mkdir()
-    sandbox.start(*probes.flags)
+    sandbox.start(*probes.flags, "--idle-check-interval=0")
     sandbox.wait_for_devices("gpu-0", "gpu-1", "gpu-2")
     sandbox.wait_for(lambda: sandbox.events("KernelLogUnreadable"), "a warning")
     sandbox.prepare(sandbox.allocate("monitor", "gpu-0", admin=True))
@@ -59,7 +60,8 @@ def test_nvml_watches_a_gpu_only_while_it_is_in_use_and_sound(build):
 def test_a_probe_or_a_read_of_sysfs_that_hangs_costs_that_gpu_only(build):
     node, sandbox = build(h100s(4))
     blocked, hung, crashing, gone = node.addresses
-    os.mkfifo(node.kernel.device(blocked) / "config")  # As during a reset, a read of it waits.
+    (config := node.kernel.device(blocked) / "config").unlink()
+    os.mkfifo(config)  # As during a reset, a read of it waits.
     sandbox.start()
     sandbox.wait_for_devices("gpu-0", "gpu-1", "gpu-2", "gpu-3")
 
@@ -79,7 +81,7 @@ def test_a_probe_or_a_read_of_sysfs_that_hangs_costs_that_gpu_only(build):
 
 
 def test_a_storm_of_xids_is_one_event_and_hides_no_other_fault(build):
-    node, sandbox = build(h100s(2))
+    node, sandbox = build(persistent(h100s(2)))
     (stormy, other), probes = node.addresses, Probes()
     sandbox.start(*probes.flags)
     sandbox.wait_for_devices("gpu-0", "gpu-1")

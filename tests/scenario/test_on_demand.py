@@ -91,6 +91,17 @@ def test_case_4_persistence_goes_off_for_each_claimed_gpu_and_comes_back(start, 
     assert persistent() == [True, True, True, False]
 
 
+def test_the_kernels_flag_serves_if_persistenced_does_not_take_a_gpu_back(start):
+    [gpu] = h100s(1)
+    gpu.persistence = "daemon"
+    node, sandbox = start([gpu])
+    sandbox.prepare(claim := vm(sandbox, "gpu-0"))
+    with node.hardware.edit() as state:
+        state.persistenced_gpus = []  # It was restarted while the GPU was away.
+    sandbox.unprepare(claim)
+    assert node.hardware.read().gpus[gpu.address].persistence == "kernel"
+
+
 def test_case_6_the_card_moves_and_the_bridge_stays(build):
     node, sandbox = build([SimGpu(address="0000:86:00.0", audio=True)])
     bridge = "0000:85:00.0"

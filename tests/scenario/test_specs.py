@@ -9,6 +9,7 @@ from plugin.model.errors import PluginError
 from plugin.sim.container import create_container
 from plugin.sim.driver import install_files
 from plugin.sim.node import DRIVER_VERSION
+from tests.support.health import remove_device_file
 from tests.support.traces import cdi_ids
 
 
@@ -47,7 +48,7 @@ def test_a_device_file_that_has_just_gone_fails_the_next_prepare(build, name):
     sandbox.start("--rescan-interval=3600")
     sandbox.prepare(claim := sandbox.allocate("job", "gpu-0"))
     sandbox.unprepare(claim)
-    (node.kernel.dev / name).unlink()
+    remove_device_file(node, name)
     with pytest.raises(PluginError, match=f"/dev/{name} does not exist"):
         sandbox.prepare(claim, timeout=3)
 
@@ -137,15 +138,14 @@ def test_prepare_never_names_a_driver_file_that_has_just_gone(build):
 def test_specs_follow_control_nodes_and_sockets(running):
     node, sandbox = running
     socket = node.put("/run/nvidia/driver/run/nvidia-persistenced/socket", "")
-    (node.kernel.dev / "nvidia-uvm").unlink()
+    (node.kernel.dev / "nvidia-modeset").unlink()
     ids = cdi_ids(sandbox, sandbox.allocate("job", "gpu-0"))
     assert str(socket) in create_container(sandbox.cdi_dir, ids).mounts.values()
-    sandbox.wait_for(lambda: "nvidia-modprobe" in sandbox.log, "the warning")
 
-    node.put("/dev/nvidia-uvm", "")
+    node.put("/dev/nvidia-modeset", "")
     socket.unlink()
     container = sandbox.wait_for(lambda: restarted_container(sandbox, ids), "the new spec")
-    assert "/dev/nvidia-uvm" in container.nodes
+    assert "/dev/nvidia-modeset" in container.nodes
 
 
 def test_an_older_hook_is_not_asked_for_what_it_lacks(running):

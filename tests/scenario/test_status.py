@@ -86,7 +86,7 @@ def test_what_goes_missing_after_a_good_start_is_reported_until_it_is_back(build
 
 def test_one_bad_gpu_is_reported_and_the_node_stays_ready(build, probes):
     gpus = h100s(2)
-    gpus[1].faults = {"*": "GPU_IS_LOST"}
+    gpus[1].faults = {"*": "UNKNOWN"}
     _, sandbox = build(gpus)
     sandbox.start(*probes.flags)
     [event] = sandbox.wait_for(lambda: sandbox.events("GpuUnavailable"), "an Event")

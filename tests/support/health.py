@@ -1,6 +1,6 @@
 """Faults on a simulated node, and what a cluster sees of them."""
 
-import fcntl
+from plugin.sim.opens import is_held
 
 XID, LOST = "gpu.nvidia.com/xid", "gpu.nvidia.com/gpu-lost"
 
@@ -44,10 +44,19 @@ def alter(node, address, **fields):
             setattr(state.gpus[address], name, value)
 
 
+def persistent(gpus):
+    """In persistence mode, without which a reset cannot be told by the energy counter."""
+    for gpu in gpus:
+        gpu.persistence = "kernel"
+    return gpus
+
+
 def is_open(node, address):
-    with open(node.kernel.dev / f"nvidia{node.minor_of(address)}") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    return is_held(f"{node.kernel.dev}/nvidia{node.minor_of(address)}")
+
+
+def remove_device_file(node, name):
+    """On a host that has no nvidia-modprobe to make it again."""
+    with node.hardware.edit() as state:
+        state.has_modprobe = False
+    (node.kernel.dev / name).unlink()

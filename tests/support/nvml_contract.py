@@ -45,6 +45,25 @@ class ReportedGpu:
         return f"gpu-{self.minor}"
 
 
+def nvidia_smi(*flags: str) -> str:
+    return subprocess.check_output(["nvidia-smi", *flags], text=True, timeout=120)
+
+
+def reported_gpus() -> list[ReportedGpu]:
+    listing = nvidia_smi(f"--query-gpu={QUERY}", "--format=csv,noheader,nounits")
+    return [_describe(line) for line in listing.splitlines()]
+
+
+def _describe(line: str) -> ReportedGpu:
+    """The minor is not among the fields that can be queried, so it comes from the long report."""
+    uuid = line.partition(",")[0]
+    report = nvidia_smi("--query", f"--id={uuid}")
+    [minor] = re.findall(r"Minor Number\s*: (\d+)", report)
+    below = nvidia_smi("-L").partition(uuid)[2].partition("\nGPU ")[0]
+    # A compute instance that is only part of its GPU instance is named like 1c.3g.40gb.
+    return ReportedGpu.parse(line, int(minor), re.findall(r"MIG \d+g.*UUID: (MIG-[^)]+)", below))
+
+
 class NvmlContract:
     """Subclass this where two fixtures exist: `gpus`, and a `sandbox` whose daemon has started.
 

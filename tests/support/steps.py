@@ -13,7 +13,7 @@ from os.path import dirname
 
 VARIABLE = "GPU_DRA_TEST_STEPS"
 
-_READING_CALLS = ("checkup", "describe", "describe_mig", "watch")
+_READING_CALLS = ("checkup", "describe", "mig_layout", "watch", "confine", "open")
 _OF_NO_CLAIM = re.compile(r"\.sock$|/\.[\w.-]+$|/bookmarks|ldconfig|^(start|leave) cat |--list$")
 
 
@@ -37,12 +37,12 @@ class Steps:
 
 def watch(folder):
     """Runs in the daemon's process."""
-    from plugin.host.nvml.client import Nvml
+    from plugin.host.nvml.connection import Worker
 
     log = os.open(f"{folder}/log", os.O_RDWR | os.O_APPEND)
     fatal = os.open(f"{folder}/fatal", os.O_RDONLY)
     lock, thread = threading.Lock(), threading.local()
-    start_call, start_thread = Nvml.start, threading.Thread.start
+    send_request, start_thread = Worker.send, threading.Thread.start
 
     def step(what):
         if _OF_NO_CLAIM.search(what):
@@ -64,7 +64,7 @@ def watch(folder):
                 step(f"make {path}")
             case "os.remove" | "os.rmdir", path, parent if _is_state(path, parent):
                 step(f"delete {path}")
-            case "subprocess.Popen", _, argv, *_:
+            case "subprocess.Popen", _, argv, *_ if "plugin.host.nvml.worker" not in argv:
                 starting(" ".join(map(str, argv)))
 
     def start_reaper(self):
@@ -73,12 +73,18 @@ def watch(folder):
             step(f"leave {child}")
         start_thread(self)
 
-    def start(self, library, call, addresses, **arguments):
-        if call not in _READING_CALLS and any(v is not None for v in arguments.values()):
-            starting(f"NVML {call}")
-        return start_call(self, library, call, addresses, **arguments)
+    def send(self, call, address, arguments):
+        changes = call not in _READING_CALLS and any(v is not None for v in arguments.values())
+        what = " ".join(arguments.get("argv", ["NVML", call]))
+        if changes:
+            step(f"start {what}")
+        send_request(self, call, address, arguments)
+        if changes:
+            # The worker ends with the daemon. This gives its change the time to land first.
+            self._answers.put(self._answers.get())
+            step(f"leave {what}")
 
-    Nvml.start, threading.Thread.start = start, start_reaper
+    Worker.send, threading.Thread.start = send, start_reaper
     sys.addaudithook(hook)
 
 

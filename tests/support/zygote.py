@@ -1,6 +1,6 @@
 """What runs in a daemon that was forked rather than started.
 
-Under emulation the daemon's imports take many seconds, and those of each NVML worker several. So
+Under emulation the daemon's imports take many seconds, and those of the NVML workers several. So
 one process imports this module and is forked for each daemon. It makes no gRPC object itself, since
 none would survive the fork.
 """
@@ -8,10 +8,10 @@ none would survive the fork.
 import ctypes
 import gc
 import os
-import signal
 import socket
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 from typing import NoReturn
 
@@ -20,12 +20,11 @@ import plugin.daemon.dra
 import plugin.daemon.main
 import plugin.sim.programs  # noqa: F401
 from plugin.cli.main import gpu_dra
-from plugin.host.nvml import client, worker
-from plugin.sim.nvml import Library
+from plugin.host.nvml import launcher, worker
+from plugin.sim.nvml import install
 from tests.support import steps
 
 _CLONE_NEWNS, _CLONE_NEWPID = 0x20000, 0x20000000
-_MAX_GPUS = 16
 
 gc.freeze()  # A collection would touch, and so copy, every page.
 
@@ -41,7 +40,7 @@ def serve(flags, environment, log_file, *, pid_namespace, own_proc, fork_workers
         _unshare(_CLONE_NEWNS)
         subprocess.run(["mount", "-t", "proc", "proc", "/proc"], check=True)
     if fork_workers:
-        _fork_nvml_workers()
+        _fork_nvml_parent()
     if folder := environment.get(steps.VARIABLE):
         steps.watch(folder)
     sys.argv = ["gpu-dra", "serve", *flags]
@@ -61,32 +60,16 @@ def _unshare(flags: int) -> None:
         raise OSError(ctypes.get_errno(), "unshare")
 
 
-def _fork_nvml_workers() -> None:
-    """Where the daemon would start Python for a worker, have a helper fork one."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+def _fork_nvml_parent() -> None:
+    """Where the daemon would start Python for the workers' parent, give it one that is forked."""
+    ours, theirs = socket.socketpair()
     if os.fork() == 0:
-        ours.close()
-        _run_workers(theirs)
-    theirs.close()
-
-    def popen(argv, *, pass_fds, **_):
-        library = argv[argv.index(worker.__name__) + 1]
-        socket.send_fds(ours, [library.encode()], pass_fds)
-        return SimpleNamespace(wait=lambda: 0)
-
-    client.subprocess = SimpleNamespace(Popen=popen, DEVNULL=subprocess.DEVNULL)
-
-
-def _run_workers(requests: socket.socket) -> NoReturn:
-    ctypes.CDLL = Library
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # No zombies.
-    while True:
-        library, descriptors, *_ = socket.recv_fds(requests, 4096, _MAX_GPUS)
-        if not library:
-            os._exit(0)  # The daemon is gone.
-        if os.fork() == 0:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            worker.main(library.decode(), descriptors)
+        try:
+            ours.close()
+            install()
+            worker.main(theirs)
+        finally:
             os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
+    theirs.close()
+    parent = SimpleNamespace(control=ours, reaper=threading.main_thread())
+    launcher._Parent = lambda: parent

@@ -3,7 +3,7 @@ import pty
 
 import pytest
 
-from plugin.host.kernel_log import KernelLog, ModuleLoaded, Xid, parse_record
+from plugin.host.kernel_log import Complaint, KernelLog, ModuleLoaded, Xid, parse_record
 
 GPU = "0000:3b:00.0"
 CHANGE = "GPU recovery action changed from 0x1 (GPU Reset Required) to"
@@ -23,6 +23,11 @@ CHANGE = "GPU recovery action changed from 0x1 (GPU Reset Required) to"
         ("Xid (PCI:0000:3b:00): 13, pid=7, name=x): 79, Graphics Exception", (GPU, 13)),
         ("GPU 0000:3b:00.0: GPU has fallen off the bus.", (GPU, 79)),
         ("GPU at 0000:3b:00.0 has fallen off the bus.", (GPU, 79)),
+        (
+            r"The NVIDIA GPU 0000:3b:00.0\x0aNVRM: (PCI ID: 10de:2330) installed in this system "
+            r"has\x0aNVRM: fallen off the bus and is not responding to commands.",
+            (GPU, 79),
+        ),
         ("GPU at PCI:0000:3b:00: GPU-5d0c0a3e-1f7b-4c55-9a61-0e8d2b7c4f10", None),
         ("Xid (PCI:3b): 79, cut short", None),
     ],
@@ -30,6 +35,19 @@ CHANGE = "GPU recovery action changed from 0x1 (GPU Reset Required) to"
 def test_what_drivers_log(message, expected):
     record = f"4,812,5140900,-,caller=T7;NVRM: {message}".encode()
     assert parse_record(record) == (expected and Xid(812, *expected))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:2015)",
+        "GPU 0000:3b:00.0: rm_init_adapter failed, device minor number 1",
+        "GPU 0000:3b:00.0: GPU does not have the necessary power cables connected.",
+        "Device start failed for 0000:3b:00.0 (ret=-5)",
+    ],
+)
+def test_other_errors_about_a_gpu_are_complaints(message):
+    assert parse_record(f"4,7,0,-;NVRM: {message}".encode()) == Complaint(7, GPU, message)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,8 @@ def test_xid_actions_beats_every_other_setting_and_refuses_nonsense():
     [
         (PROBED, Checkup(energy=9_500_000), False, False),
         (PROBED, Checkup(energy=700_000), False, True),
+        (PROBED, Checkup(energy=700_000, persistence=False), False, False),
+        (FAULT, Checkup(energy=700_000, persistence=False), False, False),
         (PROBED, Checkup(energy=None), False, False),
         (PROBED, Checkup(energy=0), False, False),
         (PROBED, Checkup(energy=None), True, True),

@@ -1,6 +1,9 @@
 """NVML, kept out of the daemon's process.
 
-NVML can hang on a lost GPU, holds device files open, which blocks an unbind and a module unload,
-and cannot be reloaded after a driver upgrade. So each call runs in a process of its own, which
-loads the library, opens one GPU, answers and exits.
+NVML opens every GPU that it can see, whichever it is asked about. It can hang on a lost GPU, its
+open files block an unbind and a module unload, and it cannot be reloaded after a driver upgrade.
+So it runs in workers: processes that each see one GPU, and last only while that GPU is needed.
+
+`client`, `connection` and `launcher` run in the daemon. The other modules run in the workers and
+their parent, and import little, since every worker pays for that in memory.
 """

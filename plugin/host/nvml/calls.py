@@ -50,6 +50,13 @@ def describe(gpu: Handle) -> dict[str, Any]:
     }
 
 
+def modes(gpu: Handle) -> list[bool]:
+    """Persistence mode, MIG mode and the pending MIG mode. Much quicker than `describe`."""
+    pynvml.nvmlDeviceGetMinorNumber(gpu)  # Which any GPU that works can answer.
+    mig_modes: Any = _if_supported(pynvml.nvmlDeviceGetMigMode, gpu) or (False, False)
+    return list(map(bool, (_optional(pynvml.nvmlDeviceGetPersistenceMode, gpu), *mig_modes)))
+
+
 def set_persistence(gpu: Handle, enabled: bool) -> None:
     if bool(pynvml.nvmlDeviceGetPersistenceMode(gpu)) != enabled:
         pynvml.nvmlDeviceSetPersistenceMode(gpu, int(enabled))
@@ -73,13 +80,18 @@ def checkup(gpu: Handle) -> dict[str, Any]:
         "energy": ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu),
         "remap_pending": bool(rows[2]),
         "remap_failed": bool(rows[3]),
+        "persistence": bool(_optional(pynvml.nvmlDeviceGetPersistenceMode, gpu)),
     }
 
 
 def watch(gpu: Handle) -> Iterator[int]:
-    """Each XID as it happens. The GPU stays open until the caller hangs up."""
+    """Each XID from now on."""
     events = pynvml.nvmlEventSetCreate()
     pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, events)
+    return _xids(events)
+
+
+def _xids(events: Handle) -> Iterator[int]:
     while True:
         try:
             yield pynvml.nvmlEventSetWait_v2(events, 60_000).eventData
@@ -145,7 +157,7 @@ _QUERIES: dict[str, Callable[[Handle], object]] = {
 CALLS: dict[str, Callable[..., object]] = {
     call.__name__: call
     for call in (
-        *(describe, checkup, watch, set_persistence, compute_mode),
+        *(describe, modes, checkup, compute_mode, mig.mig_layout),
         *(mig.describe_mig, mig.set_mig_mode, mig.create_partition, mig.destroy_partition),
     )
 }

@@ -1,135 +1,287 @@
-"""Starts NVML calls in worker processes, and gives up on those that do not return."""
+"""Calls to NVML: each goes to its GPU's worker, which lasts for as long as anything needs it."""
 
-import json
-import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import Any
 
-from plugin.model.errors import Busy, PluginError
-from plugin.runtime.threads import spawn
+from plugin.host.nvml.connection import ABORTED, Json, NvmlError, Worker, unpack
+from plugin.host.nvml.launcher import Launcher
 from plugin.runtime.timing import Deadline
 
-_EXIT_SECONDS = 1.0
+__all__ = ["Call", "Nvml", "NvmlError"]
 
 
-class NvmlError(PluginError):
-    def __init__(self, message: str, kind: str = "") -> None:
-        super().__init__(message)
-        self.kind = kind
-        """`driver` if no GPU would answer; otherwise `lost`, `busy` or `reset`, if NVML says so."""
+class _Stopwatch:
+    """Times a request, leaving out what it may have spent behind our opens of other GPUs.
+
+    The driver starts GPUs one at a time. So the watch starts again when another GPU's open ends,
+    but once only for each, or a busy node would hide a hang for ever.
+    """
+
+    def __init__(self, opens_ended: Mapping[str, float]) -> None:
+        self._opens_ended = opens_ended
+        self._passed: set[str] = set()
+        self._started = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        ahead = {a: end for a, end in dict(self._opens_ended).items() if end > self._started}
+        self._started = max([self._started, *(ahead[a] for a in ahead.keys() - self._passed)])
+        self._passed |= ahead.keys()
+        return time.monotonic() - self._started
 
 
 class Call:
-    """One call in flight."""
+    """One call on one GPU. It keeps that GPU's worker, if there is one, until it is over."""
 
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
+    def __init__(
+        self, nvml: "Nvml", library: str, name: str, address: str, arguments: Json
+    ) -> None:
+        self.library, self.name, self.address, self.arguments = library, name, address, arguments
         self.aborted = False
-        self.ended = threading.Event()
-        """Set once its process is gone, and so has the GPU open no longer."""
+        self.seconds = 0.0
+        """How long the GPU took over it, with its open if this call needed one."""
+        self.events: SimpleQueue[Json] = SimpleQueue()
+        self._nvml = nvml
 
-    def result(self, deadline: Deadline) -> Any:
-        """The answer, or NvmlError. Either way the process is told to go."""
-        seconds = deadline.remaining
+    def result(self, deadline: Deadline | None = None) -> Any:
+        """The answer, or NvmlError. With no deadline, the GPU has the timeout to itself."""
         try:
-            self._channel.settimeout(max(seconds, 0.001))
-            with self._channel.makefile("rb") as stream:
-                answer = json.loads(stream.readline())
-        except TimeoutError:
-            raise NvmlError(f"NVML did not answer within {seconds:.0f} s") from None
-        except (OSError, ValueError):
-            raise NvmlError("the NVML worker ended without an answer") from None
+            return self._nvml.perform(self, deadline)
         finally:
-            self.abort()
-            spawn("nvml-exit", self._await_exit)
-        self.ended.wait(min(_EXIT_SECONDS, deadline.remaining))
-        return _unpack(answer)
+            self._nvml.finish(self)
 
     def results(self) -> Iterator[Any]:
-        """The answers of a call that goes on until it is aborted. Raises NvmlError."""
+        """The events of a `watch`, until we end it or its worker. Raises NvmlError."""
         try:
-            with self._channel.makefile("rb") as stream:
-                yield from (_unpack(json.loads(line)) for line in stream)
-        except (OSError, ValueError):
-            pass
+            self._nvml.perform(self, None)
+            while True:
+                yield unpack(self.events.get())
+        except NvmlError as error:
+            if error.kind != "aborted":
+                raise
         finally:
-            aborted = self.aborted
-            self.abort()
-            spawn("nvml-exit", self._await_exit)
-        if not aborted:
-            raise NvmlError("the NVML worker ended without an answer")
+            self._nvml.finish(self)
 
     def abort(self) -> None:
         self.aborted = True
-        with suppress(OSError):
-            self._channel.shutdown(socket.SHUT_WR)
-
-    def _await_exit(self) -> None:
-        with self._channel, suppress(OSError):
-            self._channel.settimeout(None)  # A process stuck in the kernel cannot be hurried.
-            while self._channel.recv(4096):
-                pass
-        self.ended.set()
-
-
-def _unpack(answer: dict[str, Any]) -> Any:
-    if "error" in answer:
-        raise NvmlError(answer["error"], answer.get("kind", ""))
-    return answer["result"]
+        self.events.put(ABORTED)
+        self._nvml.finish(self)
 
 
 class Nvml:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._calls: dict[str, list[Call]] = {}
+    def __init__(
+        self, proc: str = "/proc", timeout: float = 20, persistenced: Callable[[], str] = str
+    ) -> None:
+        """`persistenced` gives the folder in which that daemon has its socket, if it runs."""
+        self._proc = proc
+        self._timeout = timeout
+        self._persistenced = persistenced
+        self._launcher = Launcher()
+        self._lock = threading.RLock()
+        self._calls: set[Call] = set()
+        self._holds: Counter[str] = Counter()
+        """How many calls and holds each GPU has. It lists all that have ever had one."""
+        self._workers: dict[str, Worker] = {}
+        """The one that takes each GPU's calls."""
+        self._running: list[Worker] = []
+        """These, and any that are on their way out."""
+        self._shared: Worker | None = None
+        self._opens_ended: dict[str, float] = {}
+        self.why_shared = ""
+        """Why GPUs share a worker; empty if each has its own."""
+
+    @contextmanager
+    def hold(self, addresses: Iterable[str]) -> Iterator[None]:
+        """Keep these GPUs' workers between calls, so that each GPU is opened at most once."""
+        held = list(addresses)
+        with self._lock:
+            self._holds.update(held)
+        try:
+            yield
+        finally:
+            for address in held:
+                self._release(address)
 
     def start(
         self, library: str, call: str, addresses: Sequence[str], **arguments: object
     ) -> list[Call]:
-        """Start a call on each GPU. The caller must ask each for its result."""
-        pairs = [socket.socketpair() for _ in addresses]
-        descriptors = [theirs.fileno() for _, theirs in pairs]
-        for address, (ours, _) in zip(addresses, pairs, strict=True):
-            request = {"call": call, "address": address, "arguments": arguments}
-            ours.sendall(json.dumps(request).encode() + b"\n")
-        worker = [sys.executable, "-P", "-m", "plugin.host.nvml.worker", library]
-        with suppress(OSError):  # Each call then reports a worker that ended without an answer.
-            process = subprocess.Popen(
-                [*worker, *map(str, descriptors)], stdin=subprocess.DEVNULL, pass_fds=descriptors
-            )
-            spawn("nvml-worker", process.wait)
-        calls = []
+        """A call for each GPU. The caller must ask each for its result, or abort it."""
+        calls = [Call(self, library, call, address, arguments) for address in addresses]
         with self._lock:
-            for address, (ours, theirs) in zip(addresses, pairs, strict=True):
-                theirs.close()
-                calls.append(Call(ours))
-                self._calls[address] = [*self._running(address), calls[-1]]
+            self._calls.update(calls)
+            self._holds.update(addresses)
         return calls
 
     def call(
-        self, library: str, call: str, address: str, deadline: Deadline, **arguments: object
+        self, library: str, call: str, address: str, deadline: Deadline | None, **arguments: object
     ) -> Any:
         return self.start(library, call, [address], **arguments)[0].result(deadline)
 
+    def outdate(self, address: str) -> None:
+        """Give the GPU's next call a new worker. NVML keeps a MIG device that others replace."""
+        if worker := self._workers.get(address):
+            worker.is_outdated = worker.is_open
+
     def is_stuck(self, address: str) -> bool:
-        """Whether a call that was told to end has not. Another beside it would only pile up."""
-        return any(call.aborted for call in self._running(address))
+        """Whether a worker that was told to end has not. Another beside it would only pile up."""
+        return any(worker.is_closed for worker in self._covering(address))
 
     def let_go(self, address: str, deadline: Deadline) -> None:
         """End every call on a GPU, and wait until none of our processes has it open."""
-        for call in self._running(address):
-            call.abort()
+        with self._lock:
+            for call in [call for call in self._calls if call.address == address]:
+                call.abort()
+            for worker in self._covering(address):
+                worker.close()
         self.await_stragglers(address, deadline)
 
     def await_stragglers(self, address: str, deadline: Deadline) -> None:
         """A call that was given up on may yet take effect, until its process is gone."""
-        for call in self._running(address):
-            if call.aborted and not call.ended.wait(deadline.remaining):
-                raise Busy(f"an NVML call on {address} is stuck in the kernel; reset the GPU")
+        for worker in self._covering(address):
+            if worker.is_closed and not worker.gone.wait(deadline.remaining):
+                message = f"an earlier NVML call on {address} has not returned; we keep trying"
+                raise NvmlError(message, "timeout")
 
-    def _running(self, address: str) -> list[Call]:
-        return [call for call in self._calls.get(address, []) if not call.ended.is_set()]
+    def perform(self, call: Call, deadline: Deadline | None) -> Any:
+        """For `Call`. A worker that is closed while the call waits for its turn is replaced."""
+        shared = False
+        while True:
+            worker = self._worker_for(call, deadline, shared=shared)
+            if not worker.turn.acquire(timeout=deadline.remaining if deadline else -1):
+                raise NvmlError("NVML has not answered an earlier call yet", "timeout")
+            try:
+                if not _fits(worker, call):
+                    worker.close()
+                elif self._open(worker, call, deadline):
+                    return self._make(worker, call, deadline)
+                else:
+                    shared = True
+            finally:
+                worker.turn.release()
+
+    def finish(self, call: Call) -> None:
+        """For `Call`. Safe to repeat."""
+        with self._lock:
+            if call in self._calls:
+                self._calls.remove(call)
+                self._release(call.address)
+
+    def _release(self, address: str) -> None:
+        with self._lock:
+            self._holds[address] -= 1
+            if not self._holds[address]:
+                worker = self._workers.pop(address, None)
+                if worker and worker not in self._workers.values():
+                    worker.close()
+
+    def _covering(self, address: str) -> list[Worker]:
+        with self._lock:
+            self._running = [worker for worker in self._running if not worker.gone.is_set()]
+            return [worker for worker in self._running if worker.covers(address)]
+
+    def _worker_for(self, call: Call, deadline: Deadline | None, *, shared: bool) -> Worker:
+        self.await_stragglers(call.address, deadline or Deadline(self._timeout))
+        with self._lock:
+            if call.aborted:
+                raise NvmlError(ABORTED["error"], ABORTED["kind"])
+            worker = self._workers.get(call.address)
+            if shared and (worker is None or worker.is_closed):
+                if self._shared is None or self._shared.is_closed:
+                    self._shared = self._launch(call.library, None)
+                worker = self._shared
+            elif worker is None or worker.is_closed:
+                worker = self._launch(call.library, call.address)
+            self._workers[call.address] = worker
+            return worker
+
+    def _launch(self, library: str, address: str | None) -> Worker:
+        try:
+            worker = Worker(self._launcher.launch(), library, address)
+        except OSError as error:
+            raise NvmlError(f"cannot start an NVML worker: {error}", "worker") from error
+        self._running.append(worker)
+        return worker
+
+    def _open(self, worker: Worker, call: Call, deadline: Deadline | None) -> bool:
+        """Have NVML initialised. False if the worker cannot be kept to its GPU."""
+        if worker.is_open:
+            return True
+        try:
+            if worker.address and not self._confine(worker, call, deadline):
+                return False
+            # A shared worker starts every GPU, one after another.
+            gpus = 1 if worker.address else len(self._holds)
+            try:
+                self._ask(worker, call, "open", {"library": call.library}, deadline, gpus)
+            finally:
+                self._opens_ended[call.address] = time.monotonic()
+        except NvmlError:
+            worker.close()
+            raise
+        worker.is_open = True
+        return True
+
+    def _confine(self, worker: Worker, call: Call, deadline: Deadline | None) -> bool:
+        arguments = {"proc": self._proc, "persistenced": self._persistenced()}
+        try:
+            self._ask(worker, call, "confine", arguments, deadline)
+        except NvmlError as error:
+            if error.kind == "unconfined":
+                self.why_shared = str(error)
+                worker.close()
+                return False
+            if error.kind == "ended":
+                why = self._launcher.failure() or "it exited at once"
+                raise NvmlError(f"cannot start an NVML worker: {why}", "worker") from error
+            raise
+        self.why_shared, call.seconds = "", 0.0  # That was the wait for Python, not for the GPU.
+        return True
+
+    def _make(self, worker: Worker, call: Call, deadline: Deadline | None) -> Any:
+        if call.name == "watch":
+            worker.subscribe(call.address, call.events)
+        try:
+            return self._ask(worker, call, call.name, call.arguments, deadline)
+        except NvmlError as error:
+            if error.kind == "missing" and not worker.address:
+                self._shared = (
+                    None  # NVML lists GPUs only as it starts, so the retry needs another.
+                )
+            elif error.kind == "missing":
+                worker.close()
+            raise
+
+    def _ask(
+        self,
+        worker: Worker,
+        call: Call,
+        name: str,
+        arguments: Json,
+        deadline: Deadline | None,
+        gpus: int = 1,
+    ) -> Any:
+        watch = _Stopwatch(self._opens_ended)
+        allowed = deadline.remaining if deadline else self._timeout * gpus
+        if not allowed:
+            raise NvmlError("NVML was not asked, for lack of time; try again", "timeout")
+        worker.send(name, call.address, arguments)
+        try:
+            while (left := deadline.remaining if deadline else allowed - watch.seconds) > 0:
+                if answer := worker.receive(left):
+                    return unpack(answer)
+        finally:
+            call.seconds += watch.seconds
+        worker.close()
+        raise NvmlError(f"NVML did not answer within {allowed:.0f} s", "timeout")
+
+
+def _fits(worker: Worker, call: Call) -> bool:
+    # A change of MIG mode waits for every other client of the GPU, and a listener may count as one.
+    in_the_way = call.name == "set_mig_mode" and worker.has_watched
+    is_current = worker.library == call.library and not worker.is_outdated
+    return is_current and not worker.is_closed and not in_the_way

@@ -1,7 +1,8 @@
 """The worker's MIG calls."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pynvml
@@ -16,6 +17,8 @@ _ABSENT = (
     pynvml.NVML_ERROR_INVALID_ARGUMENT,
     pynvml.NVML_ERROR_NOT_FOUND,
 )
+_SPANNING = {1: (0, 7), 2: (1,), 3: (2,), 4: (3,), 6: (6,), 7: (4, 8), 8: (5,)}
+"""NVML's numbers for the compute profiles of each size. To ask about all of them is slow."""
 _CAPACITY = {
     "multiprocessors": "multiprocessorCount",
     "copyEngines": "copyEngineCount",
@@ -37,14 +40,18 @@ def describe_mig(gpu: Handle) -> Json:
         if enabled or error.value != pynvml.NVML_ERROR_NO_PERMISSION:
             raise
         profiles = []  # Placements are for privileged callers, and a whole GPU needs none.
-    devices = dict(_devices(gpu)) if enabled else {}
-    instances = [
-        {"placement": placement, "gi": gi, **devices.get(gi, {})}
-        for profile in (profiles if enabled else [])
-        for _, gi, placement in _instances(gpu, profile["id"])
-    ]
+    found = [each for profile in profiles if enabled for each in _instances(gpu, profile["id"])]
+    # Each question about a MIG device is slow, so none is asked once every instance has its own.
+    devices = dict(itertools.islice(_devices(gpu), len(found)))
+    instances = [{"placement": place, "gi": gi, **devices.get(gi, {})} for _, gi, place in found]
     instances.sort(key=lambda instance: instance["placement"]["start"])
     return {"enabled": enabled, "pending": pending, "profiles": profiles, "instances": instances}
+
+
+def mig_layout(gpu: Handle) -> Json:
+    """As `describe_mig`, but with no profiles while MIG mode is off, which is quicker."""
+    enabled, pending = map(bool, pynvml.nvmlDeviceGetMigMode(gpu))
+    return describe_mig(gpu) if enabled else {"pending": pending}
 
 
 def set_mig_mode(gpu: Handle, enabled: bool) -> str:
@@ -59,15 +66,18 @@ def set_mig_mode(gpu: Handle, enabled: bool) -> str:
 def create_partition(gpu: Handle, placement: Json) -> int:
     """Make whichever of the GPU instance and its compute instance is missing. Gives the id."""
     instance = _instance_at(gpu, placement)
+    is_empty = instance is None or not _compute_instances(instance)
     if instance is None:
         place = pynvml.c_nvmlGpuInstancePlacement_t(placement["start"], placement["size"])
         instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
             gpu, placement["profile"], ctypes.byref(place)
         )
-    if not _compute_instances(instance):
-        whole = max(
-            _compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount)
+    if is_empty:
+        slices = next(p.sliceCount for p in _profile_infos(gpu) if p.id == placement["profile"])
+        fitting = _compute_profiles(instance, _SPANNING.get(slices, ())) or _compute_profiles(
+            instance
         )
+        whole = max(fitting, key=lambda p: (p.sliceCount, p.multiprocessorCount))
         pynvml.nvmlGpuInstanceCreateComputeInstance(instance, whole.id)
     return int(pynvml.nvmlGpuInstanceGetInfo(instance).id)
 
@@ -86,9 +96,10 @@ def _instance_at(gpu: Handle, placement: Json) -> Handle | None:
     return next((handle for handle, _, place in found if place == placement), None)
 
 
-def _compute_profiles(instance: Handle) -> list[Any]:
+def _compute_profiles(
+    instance: Handle, numbers: Iterable[int] = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
+) -> list[Any]:
     query, shared = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, 0
-    numbers = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
     return [info for number in numbers if (info := _if_any(query, instance, number, shared))]
 
 
@@ -115,14 +126,19 @@ def _listed(query: Callable[..., Any], owner: Handle, profile: int, kind: Any) -
     )
 
 
-def _profiles(gpu: Handle) -> Iterator[Json]:
+def _profile_infos(gpu: Handle) -> Iterator[Any]:
     for number in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
-        info = _if_any(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, number)
+        if info := _if_any(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, number):
+            yield info
+
+
+def _profiles(gpu: Handle) -> Iterator[Json]:
+    for info in _profile_infos(gpu):
         query, kind = (
             pynvml.nvmlDeviceGetGpuInstancePossiblePlacements,
             pynvml.c_nvmlGpuInstancePlacement_t,
         )
-        if info and (places := _listed(query, gpu, info.id, kind)):
+        if places := _listed(query, gpu, info.id, kind):
             capacity = {name: getattr(info, field) for name, field in _CAPACITY.items()}
             yield {
                 "id": info.id,

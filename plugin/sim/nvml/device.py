@@ -1,16 +1,16 @@
 """NVML's functions for the driver and for whole GPUs."""
 
 import ctypes
-import fcntl
-import os
-from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import pynvml
 
 from plugin.model.gpu import NVSWITCH, parse_address
+from plugin.sim import opens
 from plugin.sim.hardware import Failure, Hardware, SimGpu, SimInstance, minor_of
 from plugin.sim.mig import uuid_of
+from plugin.sim.namespace import sees_persistenced
 from plugin.sim.nvml.abi import (
     export,
     inject_fault,
@@ -21,8 +21,7 @@ from plugin.sim.nvml.abi import (
     put_text,
     uint,
 )
-
-_opened: list[int] = []
+from plugin.sim.programs import show_persistenced
 
 
 def _minor(address: str) -> int | None:
@@ -38,38 +37,27 @@ def _peer(gpu: SimGpu, link: int) -> str:
 
 def others_attached(address: str) -> bool:
     """Whether another process has the GPU open. Closes our own descriptors to find out."""
-    nvmlShutdown()
-    with suppress(OSError), open(f"{Hardware().read().dev}/nvidia{_minor(address)}") as node:
-        try:
-            fcntl.flock(node, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def _hold_open(node: str) -> None:
-    """As the real library does. The lock is how the simulated kernel knows."""
-    with suppress(OSError):
-        _opened.append(os.open(f"{Hardware().read().dev}/{node}", os.O_RDONLY))
-        fcntl.flock(_opened[-1], fcntl.LOCK_SH)
+    node, ours = f"{Hardware().read().dev}/nvidia{_minor(address)}", dict(opens.started_at)
+    opens.close_gpus()
+    found = opens.is_held(node)
+    opens.hold_open(node)
+    opens.started_at.update(ours)
+    return found
 
 
 @export
 def nvmlInitWithFlags(flags: int) -> None:
-    state = Hardware().read()
-    Hardware().log("nvml", "init")
-    if state.driver_version is None:
+    hardware = Hardware()
+    hardware.log("nvml", "init")
+    if hardware.read().driver_version is None:
         raise Failure("DRIVER_NOT_LOADED")
-    _hold_open("nvidiactl")
-    if not flags & pynvml.NVML_INIT_FLAG_NO_ATTACH:
-        for address in state.gpus:
-            _hold_open(f"nvidia{_minor(address)}")
+    if not flags & pynvml.NVML_INIT_FLAG_NO_ATTACH:  # With it, no GPU is opened then or later.
+        opens.open_gpus(hardware, "python")
 
 
 @export
 def nvmlShutdown() -> None:
-    while _opened:
-        os.close(_opened.pop())
+    opens.close_gpus()
 
 
 @export
@@ -85,14 +73,8 @@ def nvmlSystemGetCudaDriverVersion(out: int) -> None:
 @export
 def nvmlDeviceGetHandleByPciBusId_v2(bus_id: int, out: int) -> None:
     address = parse_address(ctypes.string_at(bus_id).decode())
-    if (
-        address is None
-        or address not in Hardware().read().gpus
-        or (minor := _minor(address)) is None
-    ):
+    if address is None or address not in opens.started_at or _minor(address) is None:
         raise Failure("NOT_FOUND")
-    _hold_open(f"nvidia{minor}")
-    Hardware().log("nvml", f"open {address}")
     inject_fault(address, "nvmlDeviceGetHandleByPciBusId_v2")
     put_handle(out, address)
 
@@ -159,14 +141,20 @@ def nvmlDeviceGetNvLinkRemotePciInfo_v2(gpu: SimGpu, link: int, out: int) -> Non
 
 @on_gpu
 def nvmlDeviceGetPersistenceMode(gpu: SimGpu, out: int) -> None:
-    put(out, gpu.persistence != "off")
+    put(out, gpu.persistence == "kernel" or (gpu.persistence == "daemon" and sees_persistenced()))
 
 
 @on_gpu
 def nvmlDeviceSetPersistenceMode(gpu: SimGpu, mode: int) -> None:
-    with Hardware().edit() as state:
-        if gpu.persistence != "daemon":
-            state.gpus[gpu.address].persistence = "kernel" if mode & 1 else "off"
+    hardware, wanted = Hardware(), bool(mode & 1)
+    if gpu.persistence == "daemon" and not sees_persistenced():
+        return
+    with hardware.edit() as state:
+        if wanted and sees_persistenced() and gpu.address not in state.persistenced_gpus:
+            raise Failure("UNKNOWN")
+        keeper: Literal["daemon", "kernel"] = "daemon" if sees_persistenced() else "kernel"
+        state.gpus[gpu.address].persistence = keeper if wanted else "off"
+    show_persistenced(hardware)
 
 
 @on_gpu

@@ -5,6 +5,7 @@ import time
 
 import pynvml
 
+from plugin.sim import opens
 from plugin.sim.hardware import Hardware, SimGpu
 from plugin.sim.nvml.abi import export, inject_fault, on_gpu
 
@@ -43,7 +44,9 @@ def nvmlEventSetWait_v2(_events: int, out: int) -> None:
 
 @on_gpu
 def nvmlDeviceGetTotalEnergyConsumption(gpu: SimGpu, out: int) -> None:
-    ctypes.c_ulonglong.from_address(out).value = int((time.time() - gpu.powered_at) * 70_000)
+    """It counts from the adapter's start, which without persistence mode is each first open."""
+    since = max(gpu.powered_at, opens.started_at.get(gpu.address) or 0)
+    ctypes.c_ulonglong.from_address(out).value = 1 + int((time.time() - since) * 70_000)
     Hardware().log("nvml", f"checkup {gpu.address}")
 
 

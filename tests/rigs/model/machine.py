@@ -209,8 +209,9 @@ class Machine(RuleBasedStateMachine):
     @step(gpu=gpus, xid=st.sampled_from([_RESET_XID, _APPLICATION_XID, _LOST_XID]))
     def log_xid(self, gpu, xid):
         if self._is_sound_on_nvidia(gpu):
-            # A reset shows only as a lower energy counter, so this one must not be young.
-            alter(self.node, self.addresses[gpu], powered_at=time.time() - 3600)
+            # A reset shows only as a lower energy counter, in persistence mode.
+            old = time.time() - 3600
+            alter(self.node, self.addresses[gpu], powered_at=old, persistence="kernel")
             self.node.kernel.log_xid(self.addresses[gpu], xid)
             if xid != _APPLICATION_XID:
                 self.model.faults[gpu] = xid

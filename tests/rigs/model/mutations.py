@@ -88,5 +88,5 @@ def mig_excludes_passthrough():
 
 def idle_gpus_are_watched():
     @_wrap(Watchers, "__init__")
-    def _(original, self, nvml, health, snapshot, _in_use, delay):
-        original(self, nvml, health, snapshot, lambda _gpu: True, delay)
+    def _(original, self, nvml, health, snapshot, _in_use):
+        original(self, nvml, health, snapshot, lambda _gpu: True)

@@ -9,6 +9,8 @@
 #include <linux/miscdevice.h>
 #include <linux/module.h>
 #include <linux/pci.h>
+#include <linux/proc_fs.h>
+#include <linux/seq_file.h>
 
 static char block_probe[256], block_remove[256], fail_probe[256];
 module_param_string(block_probe, block_probe, sizeof(block_probe), 0644);
@@ -27,7 +29,10 @@ struct gpu {
 	atomic_t users;
 	int index;
 	char name[16];
+	struct proc_dir_entry *listing;
 };
+
+static struct proc_dir_entry *proc_root, *proc_gpus;
 
 static DEFINE_IDA(indexes);
 
@@ -76,6 +81,12 @@ static const struct file_operations gpu_fops = {
 	.release = gpu_release,
 };
 
+static int show_information(struct seq_file *file, void *unused)
+{
+	seq_printf(file, "Device Minor: \t %d\n", ((struct gpu *)file->private)->index);
+	return 0;
+}
+
 static int gpu_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 {
 	struct gpu *gpu;
@@ -99,9 +110,13 @@ static int gpu_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 	pci_set_drvdata(pdev, gpu);
 
 	err = misc_register(&gpu->node);
-	if (err)
+	if (err) {
 		ida_free(&indexes, gpu->index);
-	return err;
+		return err;
+	}
+	gpu->listing = proc_mkdir(pci_name(pdev), proc_gpus);
+	proc_create_single_data("information", 0444, gpu->listing, show_information, gpu);
+	return 0;
 }
 
 static void gpu_remove(struct pci_dev *pdev)
@@ -109,6 +124,7 @@ static void gpu_remove(struct pci_dev *pdev)
 	struct gpu *gpu = pci_get_drvdata(pdev);
 
 	sleep_while(listed(block_remove, pdev) || atomic_read(&gpu->users));
+	proc_remove(gpu->listing);
 	misc_deregister(&gpu->node);
 	/* An open() may have slipped in before the node went away. */
 	sleep_while(atomic_read(&gpu->users));
@@ -139,15 +155,31 @@ static struct miscdevice control = {
 	.fops = &control_fops,
 };
 
+/* Containers need this node too. */
+static struct miscdevice unified_memory = {
+	.name = "nvidia-uvm",
+	.minor = MISC_DYNAMIC_MINOR,
+	.fops = &control_fops,
+};
+
 static int __init nvidia_init(void)
 {
 	int err = misc_register(&control);
 
 	if (err)
 		return err;
-	err = pci_register_driver(&gpu_driver);
+	err = misc_register(&unified_memory);
 	if (err)
-		misc_deregister(&control);
+		goto no_unified_memory;
+	proc_root = proc_mkdir("driver/nvidia", NULL);
+	proc_gpus = proc_mkdir("gpus", proc_root);
+	err = pci_register_driver(&gpu_driver);
+	if (!err)
+		return 0;
+	proc_remove(proc_root);
+	misc_deregister(&unified_memory);
+no_unified_memory:
+	misc_deregister(&control);
 	return err;
 }
 module_init(nvidia_init);
@@ -155,6 +187,8 @@ module_init(nvidia_init);
 static void __exit nvidia_exit(void)
 {
 	pci_unregister_driver(&gpu_driver);
+	proc_remove(proc_root);
+	misc_deregister(&unified_memory);
 	misc_deregister(&control);
 }
 module_exit(nvidia_exit);
