@@ -6,26 +6,31 @@ CLUSTER := $(BIN)/python -m tests.rigs.cluster test
 GATES := DRAPartitionableDevices,DRAConsumableCapacity,DRADeviceTaints,ResourceHealthStatus
 NO_DRA := --feature-gates DynamicResourceAllocation=false --runtime-config resource.k8s.io/v1beta1=false
 KERNEL := $(BIN)/python -m tests.rigs.kernel test --timeout 2400
+DRIVER := $(BIN)/python -m tests.rigs.driver test
+BENCH_DRIVER ?= $(DRIVER) --keep-network --
 GUEST_PYTEST := env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protos/*.proto
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test test-fast test-chart test-kernel test-cluster test-gpu test-crashes
+.PHONY: demo test test-fast test-chart test-driver test-kernel test-cluster test-gpu test-crashes
 .PHONY: kernel-bytecode kernel-suite kernel-older kernel-boots bench bench-reactions soak lint protos lock clean
 
 demo: $(VENV)/.run  ## Show the daemon at work on a simulated node
 	@$(BIN)/gpu-dra demo
 
-# The two slow tiers spend much of their time waiting, so they run side by side, longest part first.
+# The slow tiers spend much of their time waiting, so they run side by side, longest part first.
 test:  ## Run every tier of tests that this machine can
 	@$(MAKE) --jobs=1 test-fast test-chart test-gpu
-	@$(MAKE) --jobs=2 --output-sync=line kernel-suite test-cluster kernel-older kernel-boots
+	@$(MAKE) --jobs=2 --output-sync=line kernel-suite test-cluster test-driver kernel-older kernel-boots
 
 test-fast: $(VENV)/.dev
 	$(PYTEST) --numprocesses 4 tests/unit tests/scenario
 
 test-chart: $(VENV)/.dev
 	$(PYTEST) tests/chart
+
+test-driver: $(VENV)/.dev
+	$(DRIVER) -- $(PYTEST) tests/driver
 
 test-kernel: kernel-suite kernel-older kernel-boots
 
@@ -58,8 +63,8 @@ test-crashes: $(VENV)/.dev  ## Kill the daemon at every step; test-fast does so 
 
 bench: $(VENV)/.dev  ## Measure a plugin; see docs/performance.md for ARGS
 	@$(BIN)/python -m compileall -q plugin cdi protos
-	$(CLUSTER) --control-plane-only -- \
-		$(BIN)/python -m tests.rigs.bench $(ARGS)
+	$(CLUSTER) --control-plane-only --feature-gates DRAPartitionableDevices -- \
+		$(BENCH_DRIVER) $(BIN)/python -m tests.rigs.bench $(ARGS)
 
 bench-reactions: $(VENV)/.dev  ## Time how soon the daemon follows changes on a simulated node
 	$(BIN)/python -m tests.rigs.reactions

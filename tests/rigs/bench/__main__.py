@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import shlex
 import signal
 import sys
 import tempfile
@@ -12,10 +11,9 @@ from pathlib import Path
 
 import grpc
 
-from plugin.sim.node import SimNode, h100s
-from plugin.sim.sandbox import Sandbox
 from tests.rigs.bench.api import Api
 from tests.rigs.bench.common import BenchError
+from tests.rigs.bench.node import gpu_node
 from tests.rigs.bench.report import Results, render_table, summarize
 from tests.rigs.bench.scenarios import Options, Round, Samples
 from tests.rigs.bench.scheduler import Scheduler
@@ -49,7 +47,7 @@ def parse_options() -> Options:
         metavar="NAME=COMMAND",
         help="plugin to measure, repeatable; the first is the baseline of the ratios. COMMAND "
         "may use {node}, {kubeconfig}, {registry_dir}, {cdi_dir} and {state_dir}, or {flags} "
-        "for all of them. By default, gpu-dra on a simulated node",
+        "for all of them. By default, gpu-dra",
     )
     add("--kubeconfig", type=absolute, default=os.environ.get("KUBECONFIG"))
     add("--node-name", default="dra-bench", help="created if missing (default: %(default)s)")
@@ -57,6 +55,7 @@ def parse_options() -> Options:
     add("--cdi-dir", type=absolute, help="default: a new directory for each cold start")
     add("--work-dir", type=absolute, help="existing parent of the scratch directories")
     add("--devices", default=".*", metavar="REGEX", help="names of the devices to allocate")
+    add("--only", default="", metavar="REGEX", help="names of the scenarios to run")
     add("--json", type=Path, metavar="FILE", help="also write JSON; '-' replaces the table")
     add("--held", type=count, nargs="*", default=[100], help="claims held (default: 100)")
     for flag, kind, default, text in (
@@ -77,12 +76,6 @@ def parse_options() -> Options:
     if len(dict(options.plugins)) != len(options.plugins):
         parser.error("plugin names must differ")
     return options
-
-
-def simulated_plugin(folder: Path) -> str:
-    node = SimNode.build(folder, h100s(8))
-    variables = (f"{name}={value}" for name, value in node.environment.items())
-    return shlex.join(["env", *variables, *Sandbox.command]) + " {flags}"
 
 
 def measure(options: Options, scheduler: Scheduler) -> tuple[Results, dict[str, str]]:
@@ -111,8 +104,8 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         scheduler = Scheduler(Api(options.kubeconfig), options.node_name)
-        with scheduler.installed(), tempfile.TemporaryDirectory() as folder:
-            options.plugins = options.plugins or [("gpu-dra", simulated_plugin(Path(folder)))]
+        with scheduler.installed(), gpu_node() as ours:
+            options.plugins = options.plugins or [("gpu-dra", ours)]
             version = scheduler.api.request("GET", "/version")["gitVersion"]
             results, failures = measure(options, scheduler)
     except (BenchError, OSError) as error:

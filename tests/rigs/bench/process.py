@@ -25,7 +25,7 @@ from tests.rigs.bench.wire import (
 class Plugin:
     """One process tree, registered the way the kubelet does it."""
 
-    def __init__(self, argv: list[str], registry_dir: Path, log: Path) -> None:
+    def __init__(self, argv: list[str], gates: str, registry_dir: Path, log: Path) -> None:
         require(
             not any(map(accepts_connections, registry_dir.iterdir())),
             f"another plugin is already listening in {registry_dir}",
@@ -33,7 +33,12 @@ class Plugin:
         with log.open("ab") as output:
             self.started = time.perf_counter()
             self._process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                argv,
+                env=os.environ | {"FEATURE_GATES": gates},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         self._channel: grpc.Channel | None = None
         try:
@@ -90,6 +95,10 @@ class Plugin:
                 if os.getsid(pid) == self._process.pid:
                     pids.append(pid)
         return pids
+
+    @property
+    def processes(self) -> int:
+        return len(self._pids())
 
     def cpu_ms(self) -> float:
         total = 0.0

@@ -35,12 +35,17 @@ def short(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
+def ratio(ours: Summary, base: Summary) -> str:
+    by_round = [a / b for a, b in zip(ours.round_p50s, base.round_p50s, strict=True)]
+    return f"{ours.p50 / base.p50:.3f}x [{min(by_round):.3f}-{max(by_round):.3f}]"
+
+
 def render_table(results: Results) -> str:
     baseline, *others = results
     rows = [["metric", "n"]]
     for name in results:
         rows[0] += [f"{name} p50 [rounds]", "p99"]
-    rows[0] += [f"{name}/{baseline}" for name in others]
+    rows[0] += [f"{name}/{baseline} [rounds]" for name in others]
     for metric, base in results[baseline].items():
         row, ratios = [metric, str(base.n)], []
         for name, summaries in results.items():
@@ -51,7 +56,7 @@ def render_table(results: Results) -> str:
             else:
                 row += ["-", "-"]
             if name != baseline:
-                ratios.append(f"{s.p50 / base.p50:.2f}x" if s and base.p50 else "-")
+                ratios.append(ratio(s, base) if s and all(base.round_p50s) else "-")
         rows.append(row + ratios)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import signal
 import tempfile
@@ -17,7 +18,16 @@ from pathlib import Path
 from typing import Any
 
 from tests.rigs.bench.checker import Checker
-from tests.rigs.bench.common import FLOOR_SAMPLES, TIMEOUT_S, BenchError, ms_since, require, timed
+from tests.rigs.bench.common import (
+    FLOOR_SAMPLES,
+    TIMEOUT_S,
+    BenchError,
+    Json,
+    ms_since,
+    require,
+    timed,
+)
+from tests.rigs.bench.node import nvml_starts
 from tests.rigs.bench.process import Plugin
 from tests.rigs.bench.scheduler import Claim, Device, Scheduler, independent_devices
 from tests.rigs.bench.wire import PB
@@ -26,6 +36,13 @@ FLAGS = (
     "--node-name {node} --kubeconfig {kubeconfig} --cdi-root {cdi_dir} "
     "--kubelet-registrar-directory-path {registry_dir} --kubelet-plugins-directory-path {state_dir}"
 )
+
+PLAIN = "NVMLDeviceHealthCheck=true"
+TIME_SLICED = {
+    "apiVersion": "resource.nvidia.com/v1beta1",
+    "kind": "GpuConfig",
+    "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}},
+}
 
 Samples = dict[str, list[float]]
 
@@ -39,6 +56,7 @@ class Options:
     cdi_dir: Path | None
     work_dir: Path | None
     devices: str
+    only: str
     rounds: int
     starts: int
     samples: int
@@ -74,24 +92,29 @@ class Round:
         self.samples: Samples = defaultdict(list)
 
     def run(self) -> Samples:
-        for _ in range(self.options.starts - 1):
-            with self.cold_start():
+        """Each set of gates gets a start of its own, since the Go driver's exclude each other."""
+        plain = (
+            *(self.idle, self.floors, self.spaced, self.back_to_back, self.repeated, self.burst),
+            *(self.watching, self.with_claims_held, self.restart),
+        )
+        for gates, devices, scenarios in (
+            (PLAIN, self.options.devices, plain),
+            ("TimeSlicingSettings=true", self.options.devices, [self.time_sliced]),
+            ("DynamicMIG=true", ".*-mig-1g.*", [self.dynamic_mig]),
+        ):
+            if chosen := [s for s in scenarios if re.search(self.options.only, s.__name__)]:
+                self.play(gates, devices, chosen)
+        return self.samples
+
+    def play(self, gates: str, devices: str, scenarios: list[Callable[[], None]]) -> None:
+        for _ in range(self.options.starts - 1 if gates == PLAIN else 0):
+            with self.cold_start(gates, devices):
                 pass
-        with self.cold_start():
-            for scenario in (
-                self.idle,
-                self.floors,
-                self.spaced,
-                self.back_to_back,
-                self.repeated,
-                self.burst,
-                self.with_claims_held,
-                self.restart,
-            ):
+        with self.cold_start(gates, devices):
+            for scenario in scenarios:
                 time.sleep(self.options.rest)
                 scenario()
                 self.checker.nothing_left()
-        return self.samples
 
     def record(self, metric: str | None, value: float) -> None:
         if metric:
@@ -109,17 +132,18 @@ class Round:
         self.record(metric, elapsed)
         self.scheduler.delete(claim)
 
-    def allocate(self, index: int, *, shared: bool = False) -> Claim:
-        return self.scheduler.allocate(self.devices[index % len(self.devices)], shared=shared)
+    def allocate(self, index: int, *, shared: bool = False, config: Json | None = None) -> Claim:
+        device = self.devices[index % len(self.devices)]
+        return self.scheduler.allocate(device, shared=shared, config=config)
 
-    def cycles(self, label: str, count: int, pace: float) -> None:
+    def cycles(self, label: str, count: int, pace: float, config: Json | None = None) -> None:
         for index in range(count):
             time.sleep(pace)
-            claim = self.prepare(self.allocate(index), f"prepare, {label} (ms)")
+            claim = self.prepare(self.allocate(index, config=config), f"prepare, {label} (ms)")
             self.release(claim, f"unprepare, {label} (ms)")
 
     @contextmanager
-    def cold_start(self) -> Iterator[None]:
+    def cold_start(self, gates: str, pattern: str) -> Iterator[None]:
         """Starts the plugin with no state and no slices, and times its first claim."""
         root = Path(tempfile.mkdtemp(prefix="", dir=self.work))
         registry_dir = self.options.registry_dir or root / "registry"
@@ -131,7 +155,7 @@ class Round:
         argv = shlex.split(self.command.replace("{flags}", FLAGS))
         for key, value in values.items():
             argv = [word.replace(f"{{{key}}}", str(value)) for word in argv]
-        self.launch = partial(Plugin, argv, registry_dir, self.log)
+        self.launch = partial(Plugin, argv, gates, registry_dir, self.log)
 
         self.scheduler.reset()
         pool = self.scheduler.expect_pool()
@@ -142,26 +166,28 @@ class Round:
             except TimeoutError:
                 raise BenchError(f"no complete ResourceSlice pool after {TIMEOUT_S:g} s") from None
             require(devices[0].driver == self.plugin.driver, "slices name a different driver")
-            self.record("start to registered (ms)", self.plugin.registered_ms)
-            self.record("start to slices published (ms)", (published - self.plugin.started) * 1000)
-            self.devices = independent_devices(
-                devices, self.options.devices, self.options.burst_size
-            )
+            self.devices = independent_devices(devices, pattern, self.options.burst_size)
             self.checker = Checker(cdi_dir)
-            self.cycles("first ever", 1, self.options.pace)
+            if gates == PLAIN:
+                to_slices = (published - self.plugin.started) * 1000
+                self.record("start to registered (ms)", self.plugin.registered_ms)
+                self.record("start to slices published (ms)", to_slices)
+                self.cycles("first ever", 1, self.options.pace)
             yield
         finally:
             self.plugin.stop()
 
-    def idle(self) -> None:
+    def idle(self, label: str = "idle") -> None:
         cpu, (idle_before, total_before) = self.plugin.cpu_ms(), machine_cpu_ticks()
         time.sleep(self.options.idle)
         idle_after, total_after = machine_cpu_ticks()
-        self.record(f"idle CPU over {self.options.idle:g} s (ms)", self.plugin.cpu_ms() - cpu)
-        self.record("idle RSS (MiB)", self.plugin.memory_mib("Rss"))
-        self.record("idle PSS (MiB)", self.plugin.memory_mib("Pss"))
+        share = (self.plugin.cpu_ms() - cpu) / 1000 / self.options.idle
+        self.record(f"{label} CPU (% of a core)", 100 * share)
+        self.record(f"{label} RSS (MiB)", self.plugin.memory_mib("Rss"))
+        self.record(f"{label} PSS (MiB)", self.plugin.memory_mib("Pss"))
+        self.record(f"{label} processes", self.plugin.processes)
         idle_share = (idle_after - idle_before) / max(total_after - total_before, 1)
-        self.record("noise: machine busy while idle (%)", 100 * (1 - idle_share))
+        self.record(f"noise: machine busy while {label} (%)", 100 * (1 - idle_share))
 
     def floors(self) -> None:
         def write_durably() -> None:
@@ -223,6 +249,33 @@ class Round:
             for claim in claims:
                 self.scheduler.delete(claim)
             time.sleep(self.options.rest)
+
+    def watching(self) -> None:
+        """At rest with every GPU claimed, one by one, and so watched for XIDs."""
+        claims = []
+        for index in range(len(self.devices)):
+            claims.append(self.prepare(self.allocate(index)))
+            time.sleep(self.options.pace)
+        time.sleep(max(self.options.rest, 3))
+        self.idle(f"{len(claims)} watched")
+        for claim in claims:
+            self.release(claim)
+
+    def time_sliced(self) -> None:
+        self.changing("time-sliced", TIME_SLICED)
+
+    def dynamic_mig(self) -> None:
+        self.changing("dynamic MIG", None)
+
+    def changing(self, label: str, config: Json | None) -> None:
+        """Claims that change their GPU."""
+        self.cycles(label, math.ceil(self.options.samples / 2), self.options.pace, config)
+        time.sleep(self.options.rest)
+        claim, before = self.allocate(0, config=config), nvml_starts()
+        self.prepare(claim)
+        if before is not None:
+            self.record(f"GPUs opened by NVML starts, {label}", nvml_starts() - before)
+        self.release(claim)
 
     def with_claims_held(self) -> None:
         held: list[Claim] = []

@@ -106,7 +106,9 @@ class Scheduler:
         threading.Thread(target=follow, daemon=True).start()
         return outcome
 
-    def allocate(self, device: Device, *, shared: bool = False) -> Claim:
+    def allocate(
+        self, device: Device, *, shared: bool = False, config: Json | None = None
+    ) -> Claim:
         """Creates a claim on `device`, allocated and reserved for a pod.
 
         A shared claim can coexist with others on its device: through consumable
@@ -131,9 +133,11 @@ class Scheduler:
         spec = {"devices": {"requests": [{"name": REQUEST_NAME, "exactly": request}]}}
         body = self.api.request("POST", self._claims, {"metadata": {"name": name}, "spec": spec})
         on_node = {"key": "metadata.name", "operator": "In", "values": [self.node]}
+        opaque = {"driver": device.driver, "parameters": config}
+        entries = [{"source": "FromClaim", "opaque": opaque}] if config else []
         body["status"] = {
             "allocation": {
-                "devices": {"results": [result]},
+                "devices": {"results": [result], "config": entries},
                 "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [on_node]}]},
             },
             "reservedFor": [{"resource": "pods", "name": name, "uid": str(uuid.uuid4())}],
