@@ -37,8 +37,10 @@ def keep(folder: MpsFolder, tools: Tools, stopping: threading.Event) -> None:
         if files is None:
             raise PluginError("the driver's files are missing")
         with folder.environment() as env, open(folder.log / "output", "w") as output:
+            # Not the short -M, which driver 555 refuses.
+            flags = ["-f", "-multiuser-server"] if order.multi_user else ["-f"]
             daemon = subprocess.Popen(
-                [tools.program(files, CONTROL), "-f", *["-M"] * order.multi_user],
+                [tools.program(files, CONTROL), *flags],
                 env=os.environ
                 | tools.environment(files)
                 | env
@@ -81,7 +83,7 @@ def _await_answer(
             # A release that lacks an option takes itself for a client.
             if multi_user and "Cannot find MPS control daemon" in last_line:
                 raise PluginError(
-                    f"multiUser needs driver 570 or later, and {CONTROL} of {files.version} lacks "
+                    f"multiUser needs driver 555 or later, and {CONTROL} of {files.version} lacks "
                     "it; upgrade the driver, or remove multiUser"
                 )
             raise PluginError(f"{CONTROL} exited with status {status}: {last_line}")

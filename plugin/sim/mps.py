@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-_MULTI_USER_FROM = 570
+_MULTI_USER_FROM = 555
 
 
 def serve(path: Path, log: Path) -> None:
@@ -60,7 +60,7 @@ def ask(path: Path) -> None:
 if __name__ == "__main__":
     control = Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"], "control")
     release = int(os.environ.get("GPU_DRA_SIM_RELEASE", _MULTI_USER_FROM))
-    if "-f" in sys.argv and ("-M" not in sys.argv or release >= _MULTI_USER_FROM):
+    if "-f" in sys.argv and ("-multiuser-server" not in sys.argv or release >= _MULTI_USER_FROM):
         serve(control, Path(os.environ["CUDA_MPS_LOG_DIRECTORY"], "control.log"))
     else:
         ask(control)

@@ -44,7 +44,7 @@ def test_a_daemon_gets_its_limits_outlives_the_plugin_and_is_restarted_if_it_die
     container = sandbox.prepare(claim)
 
     (_, pid, *arguments), *commands = daemon_log(container)
-    assert arguments == ["GPU-a,GPU-b,GPU-c", "-f", "-M"]
+    assert arguments == ["GPU-a,GPU-b,GPU-c", "-f", "-multiuser-server"]
     assert commands == [
         ["set_default_active_thread_percentage", "50"],
         ["set_default_device_pinned_mem_limit", "0", "1024M"],

@@ -229,7 +229,7 @@ class SettingsContract:
     @pytest.mark.parametrize(
         ("config", "words"),
         [
-            ({"multiUser": True}, "multiUser needs driver 570 or later"),
+            ({"multiUser": True}, "multiUser needs driver 555 or later"),
             ({"defaultActiveThreadPercentage": 0}, "thread_percentage 0`, and has 100.0 instead"),
         ],
         ids=["multi-user", "no-threads"],
