@@ -44,7 +44,9 @@ class Publisher:
         self._mirror = Mirror(api, self._discover_path, selector, self.wake)
         self._features: Features | None = None
         self._backoff = Backoff(0.1, 20)
-        self._synced: object = None
+        self._built: tuple[object, dict[str, Json]] = None, {}
+        self._in_step: object = None
+        """The wanted and the stored slices, when they last needed no write."""
         self._patience = Deadline(_FIRST_ANSWERS_SECONDS)
         self._altered: dict[str, tuple[Json, Json]] = {}
         """Specs that the server stored otherwise than we sent them. Resending would not help."""
@@ -69,7 +71,7 @@ class Publisher:
             if (stored := self._mirror.items()) is None:
                 return None
             version, features = self._resources.version(), self._features_for(devices)
-            self._sync_if_changed(devices, version, features, stored)
+            self._sync(self._slices(devices, version, features), stored)
         except ApiError as error:
             if error.status != 409:  # A conflict says only that the watch is about to bring news.
                 metrics.publish_errors.inc()
@@ -84,16 +86,15 @@ class Publisher:
         self._status.report("publisher", *fallbacks(features, devices), *altered)
         return None
 
-    def _sync_if_changed(
-        self, devices: Sequence[Device], version: str, features: Features, stored: dict[str, Json]
-    ) -> None:
+    def _slices(
+        self, devices: Sequence[Device], version: str, features: Features
+    ) -> dict[str, Json]:
         """A claim changes the snapshot several times, and seldom the slices, which can be large."""
         # Only without counters does it show whether a device exists yet.
         listed = [replace(d, exists=True) for d in devices] if features.counters else devices
-        if (basis := (listed, version, features, dict(stored))) != self._synced:
-            self._synced = None
-            self._sync(build_slices(devices, self._node, version, features), stored)
-            self._synced = basis
+        if (basis := (listed, version, features)) != self._built[0]:
+            self._built = basis, build_slices(devices, self._node, version, features)
+        return self._built[1]
 
     def _features_for(self, devices: Sequence[Device]) -> Features:
         if (features := self._features) is None and needs_features(devices):
@@ -101,6 +102,8 @@ class Publisher:
         return features or Features()
 
     def _sync(self, wanted: dict[str, Json], stored: dict[str, Json]) -> None:
+        if (wanted, stored) == self._in_step:  # Quick, since they are mostly the very same objects.
+            return
         # A slice's pool cannot be changed, so one of another pool has to go first.
         for name in [name for name in stored if stored[name]["spec"]["pool"]["name"] != self._node]:
             self._delete(stored.pop(name))
@@ -123,6 +126,8 @@ class Publisher:
         if outdated or surplus:
             devices = sum(len(spec.get("devices", ())) for spec in wanted.values())
             log.info("published %d devices in %d ResourceSlices", devices, len(wanted))
+        else:
+            self._in_step = wanted, stored
 
     def _outdated(
         self, wanted: dict[str, Json], stored: dict[str, Json], generation: int
