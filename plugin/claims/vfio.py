@@ -70,7 +70,8 @@ class Vfio:
             self._quiesce(gpus[grant.address], driver, switches[grant.address], deadline)
 
         def configure(grant: Grant) -> None:
-            self._configure(gpus[grant.address], driver, switches[grant.address], deadline)
+            with self._nvml.kept_closed(grant.address, deadline):
+                self._configure(gpus[grant.address], driver, switches[grant.address], deadline)
             self._journal.finish(grant.address, switches[grant.address])
 
         for stage in (survey, quiesce, configure):
@@ -123,11 +124,10 @@ class Vfio:
         )
 
     def _quiesce(self, gpu: Gpu, driver: Driver, switch: Switch, deadline: Deadline) -> None:
-        """The first half of a recorded switch: have the GPU closed."""
+        """The first half of a recorded switch: end persistence mode, which holds the GPU."""
         if switch.persistence:
             library = driver.nvml_library
             self._nvml.call(library, "set_persistence", gpu.address, deadline, enabled=False)
-        self._nvml.let_go(gpu.address, deadline)
 
     def _configure(self, gpu: Gpu, driver: Driver, switch: Switch, deadline: Deadline) -> None:
         """The second half. After a failure in either, `undo` cleans up."""

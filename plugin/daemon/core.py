@@ -20,12 +20,13 @@ from plugin.inventory.casting import Casting
 from plugin.inventory.device_files import DeviceFileMaker
 from plugin.inventory.health import Health
 from plugin.inventory.inventory import Inventory
+from plugin.inventory.kernel_faults import follow_kernel_log
 from plugin.inventory.ledger import Ledger
-from plugin.inventory.monitors import Watchers, follow_kernel_log
 from plugin.inventory.prober import Prober
 from plugin.inventory.problems import setup_problems
 from plugin.inventory.snapshot import Gpu
 from plugin.inventory.usage import Usage
+from plugin.inventory.watchers import Watchers
 from plugin.kubelet.advertiser import Advertiser
 from plugin.kubelet.pod_resources import PodResources, follow_usage
 from plugin.model.roles import DEVICE_PLUGIN, Role, parse_node_config

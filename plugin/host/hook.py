@@ -33,6 +33,8 @@ def choose_hook(host: Root, given: str, spare: str) -> tuple[str | None, Collect
     a given path cannot be checked, and a hook in /usr/bin is surely there only as our copy.
     """
     sees_host = host.view != "/"
+    if spare and given == str(_IN_IMAGE) and not sees_host:
+        return spare, _lacking(Root("/", "/"), spare)
     if given and (host.exists(given) or not sees_host):
         return given, _lacking(host, given)
     if given:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 FATAL_ERRORS = {"lost": Action.REBOOT, "reset": Action.RESET}
 """By the kind of an NvmlError."""
+_REPEAT_SECONDS = 3600
 _INCONCLUSIVE = ("timeout", "driver", "worker", "aborted")
 
 
@@ -32,6 +34,8 @@ class _Patient:
     """Each GPU has its own thread, since even a read of sysfs waits while it is being reset."""
 
     def __init__(self, look: Callable[["_Patient"], float | None], interval: float) -> None:
+        self.heard: dict[str, Deadline] = {}
+        """The driver's complaints, each with the time until which a repeat is ignored."""
         self.is_suspect = False
         self.xid: int | None = None
         """The one for which it is to be probed, if that is why."""
@@ -95,7 +99,12 @@ class Health:
     def report_complaint(self, address: str, message: str) -> None:
         """The driver has logged an error that is no XID. A probe decides what it means."""
         # Each of our own tries to open a GPU that does not start logs another.
-        if (gpu := self._served(address)) and not gpu.reason and not gpu.pending:
+        if (gpu := self._served(address)) is None or gpu.reason or gpu.pending:
+            return
+        # Some are harmless, and logged at each start of the GPU, and so at each probe.
+        heard, kind = self._patient(address).heard, re.sub(r"0x\w+|\d", "", message)
+        if kind not in heard or heard[kind].expired:
+            heard[kind] = Deadline(_REPEAT_SECONDS)
             log.info("%s is to be probed, since the driver logged: %s", gpu, message)
             self._suspect(address, None)
 
@@ -192,6 +201,7 @@ class Health:
             checkup = msgspec.convert(answer, Checkup)
         except NvmlError as error:
             log.info("%s failed a probe: %s", gpu, error)
+            self._patient(gpu.address).heard = {}
             needs = FATAL_ERRORS.get(error.kind)
             if error.kind == "timeout" or (error.kind == "missing" and xid is None):
                 self._inventory.note_failure(gpu.address, error)

@@ -1,5 +1,6 @@
 """Which GPUs pods have from a device plugin. The kubelet tells of each grant, but of no release."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from plugin.inventory.snapshot import Gpu
 
 _GRACE_SECONDS = 2.0  # From our answer to Allocate until the kubelet lists it, with room to spare.
+_LISTING_SECONDS = 6.0  # Until our next question has brought that list.
 
 
 class Usage:
@@ -57,7 +59,9 @@ class Usage:
 
     def is_used(self, gpu: Gpu) -> bool:
         """Whether a pod has it, or has just been granted it."""
-        return bool(gpu.pods) or gpu.address in self._granted_at
+        # With no word from the kubelet a grant is never forgotten, so here it lapses.
+        age = time.monotonic() - self._granted_at.get(gpu.address, -math.inf)
+        return bool(gpu.pods) or age < _LISTING_SECONDS
 
     def may_be_used(self, gpu: Gpu) -> bool:
         """No answer counts as in use."""

@@ -84,7 +84,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
         fault = "the driver has given up on it" if reset else "it has fallen off the bus"
         fault = fault if self.xid is None else f"it logged XID {self.xid}"
         cure = "reset it with nvidia-smi -r" if reset else "reboot the node"
-        return f"{fault} at {self.time}; {cure}, or run `gpu-dra health clear`"
+        return f"{fault} at {self.time}; {cure}, and if it stays out run `gpu-dra health clear`"
 
     def predates(self, boot_id: str, serial: int) -> bool:
         return (self.boot_id, self.serial) != (boot_id, serial)

@@ -45,9 +45,13 @@ def driver_container(folder: Path, gpus: list[SimGpu]) -> Iterator[DriverContain
     Path(DRIVER_ROOT).mkdir(parents=True)
     node = SimNode.build(SIMULATOR, gpus, driver_version=None, real_nodes=True)
     driver = DriverContainer(node, folder)
+    # With the driver's list of GPUs in /proc, the pod's NVML workers really confine themselves.
+    (listed := node.root / "proc/driver").mkdir()
+    run("mount", "--bind", listed, "/proc/driver")
     try:
         yield driver
     finally:
+        run("umount", "--lazy", "/proc/driver")
         driver.stop()
         Path(DRIVER_ROOT).rmdir()
         shutil.rmtree(SIMULATOR)

@@ -118,6 +118,8 @@ def test_the_commands_answer_by_kubectl_exec(kube, release):
     assert [claim["pods"] for claim in ask("claims")["claims"]] == [["work"]]
     results = {finding["check"]: finding["status"] for finding in ask("doctor")["findings"]}
     assert {results[check] for check in ("CDI", "RBAC", "registration", "driver root")} == {"ok"}
+    assert results["CDI hook"] == "warn"  # The tests' image is built without one.
+    assert "GpusNotIsolated" not in release.problems()
     assert_deletion_leaves_nothing(kube, "work")
 
 

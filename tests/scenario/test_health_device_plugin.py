@@ -72,3 +72,13 @@ def test_case_25_replicas_and_instances_go_with_their_gpu_until_it_is_reset(buil
     node.kernel.log_xid(divided, 31)
     node.kernel.reset(b)
     wait_for_offer(sandbox, {GPU: replicas, MIG: []})
+
+
+def test_a_grant_that_the_kubelet_never_confirms_does_not_keep_its_gpu_open(build):
+    node, sandbox = build(h100s(1))
+    [address] = node.addresses
+    launch(sandbox, POD_RESOURCES_SOCKET=str(node.root / "nowhere.sock"))
+    wait_for_offer(sandbox, {GPU: uuids(node)})
+    sandbox.device_manager.allocate("job", GPU, *uuids(node))
+    sandbox.wait_for(lambda: nvml_calls(node, "watch", address), "a watcher")
+    sandbox.wait_for(lambda: not is_open(node, address), "the GPU to be closed")

@@ -77,8 +77,12 @@ def test_a_gpu_that_is_slow_to_open_is_checked_less_often_and_its_offer_holds(bu
     node, sandbox = build(gpus)
     warm, *cold = node.addresses
     sandbox.start(DYNAMIC, "--idle-check-interval=60", "--nvml-timeout=4")
-    sandbox.wait_for(lambda: "gpu-2-mig-1g5gb-19-0" in sandbox.devices(), "the last GPU")
-    sandbox.wait_for(lambda: "gpu-1-mig-1g5gb-19-0" in sandbox.devices(), "the other")
+
+    def is_published():
+        pools = [item["spec"]["pool"] for item in sandbox.slices()]
+        return len(pools) == len(gpus) and all(pool == pools[0] for pool in pools)
+
+    sandbox.wait_for(is_published, "a slice for each GPU, in one generation")
     writes, checks = slice_writes(sandbox), nvml_calls(node, "open", warm)
 
     sandbox.wait_for(lambda: nvml_calls(node, "open", warm) > checks, "the warm GPU's next check")
@@ -111,3 +115,18 @@ def test_a_counter_that_restarts_with_persistence_mode_off_is_no_reset(build, pe
         alter(node, address, persistence="kernel", powered_at=time.time())
         wait_for_probes(node, sandbox, address)
     assert taints(sandbox).keys() == {"gpu-0"}
+
+
+def test_a_harmless_line_at_each_start_of_the_gpu_earns_one_probe(build):
+    node, sandbox = build(h100s(2))
+    chatty, other = node.addresses
+    sandbox.start(NEVER)
+    sandbox.wait_for_devices("gpu-0", "gpu-1")
+    line = "NVRM: GPU {}: Failed to enable MSI; falling back to PCIe virtual-wire interrupts."
+
+    node.kernel.log(line.format(chatty))
+    sandbox.wait_for(lambda: nvml_calls(node, "checkup", chatty) == 2, "a probe")
+    for address in (chatty, other):
+        node.kernel.log(line.format(address))
+    sandbox.wait_for(lambda: nvml_calls(node, "checkup", other) == 2, "the lines to be read")
+    assert sandbox.log.count(f"({chatty}) is to be probed") == 1

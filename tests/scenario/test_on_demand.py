@@ -3,6 +3,8 @@
 import platform
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +14,7 @@ from plugin.sim.hardware import SimGpu
 from plugin.sim.kernel import BRIDGE_CLASS
 from plugin.sim.node import h100s
 from plugin.sim.sandbox import opaque
+from tests.support.health import nvml_calls
 from tests.support.traces import leftovers
 
 ON_DEMAND = "--passthrough=on-demand"
@@ -100,6 +103,26 @@ def test_the_kernels_flag_serves_if_persistenced_does_not_take_a_gpu_back(start)
         state.persistenced_gpus = []  # It was restarted while the GPU was away.
     sandbox.unprepare(claim)
     assert node.hardware.read().gpus[gpu.address].persistence == "kernel"
+
+
+def test_a_shared_worker_stays_away_from_a_gpu_that_is_being_switched(build):
+    node, sandbox = build(h100s(2))
+    moved, used = node.addresses
+    with node.hardware.edit() as state:
+        state.privileged = False
+    sandbox.start(ON_DEMAND)
+    sandbox.prepare(sandbox.allocate("job", "gpu-1"))
+    sandbox.wait_for(lambda: nvml_calls(node, "watch", used), "a watcher")
+
+    node.kernel.inject("block_remove", moved)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(sandbox.prepare, vm(sandbox, "gpu-0"))
+        sandbox.wait_for(lambda: node.kernel.blocked, "the unbind")
+        time.sleep(1)  # Nothing shows the watcher's tries to come back.
+        node.kernel.inject("block_remove")
+        answer.result()
+    assert drivers(node) == ["vfio-pci", "nvidia"]
+    sandbox.wait_for(lambda: nvml_calls(node, "watch", used) == 2, "the watcher's return")
 
 
 def test_case_6_the_card_moves_and_the_bridge_stays(build):

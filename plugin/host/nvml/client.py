@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from plugin.host.nvml.connection import ABORTED, Json, NvmlError, Worker, unpack
 from plugin.host.nvml.launcher import Launcher
 from plugin.runtime.timing import Deadline
 
 __all__ = ["Call", "Nvml", "NvmlError"]
+
+T = TypeVar("T")
 
 
 class _Stopwatch:
@@ -33,6 +35,13 @@ class _Stopwatch:
         self._started = max([self._started, *(ahead[a] for a in ahead.keys() - self._passed)])
         self._passed |= ahead.keys()
         return time.monotonic() - self._started
+
+    def wait(self, poll: Callable[[float], T], deadline: Deadline | None, timeout: float) -> T:
+        """Wait for a true result until the deadline, or with none for `timeout` by this watch."""
+        while True:
+            left = deadline.remaining if deadline else max(0, timeout - self.seconds)
+            if (result := poll(left)) or not left:
+                return result
 
 
 class Call:
@@ -91,6 +100,7 @@ class Nvml:
         self._running: list[Worker] = []
         """These, and any that are on their way out."""
         self._shared: Worker | None = None
+        self._kept_closed: set[str] = set()
         self._opens_ended: dict[str, float] = {}
         self.why_shared = ""
         """Why GPUs share a worker; empty if each has its own."""
@@ -124,7 +134,7 @@ class Nvml:
 
     def outdate(self, address: str) -> None:
         """Give the GPU's next call a new worker. NVML keeps a MIG device that others replace."""
-        if worker := self._workers.get(address):
+        if worker := self._workers.get(address) or self._shared:
             worker.is_outdated = worker.is_open
 
     def is_stuck(self, address: str) -> bool:
@@ -140,10 +150,21 @@ class Nvml:
                 worker.close()
         self.await_stragglers(address, deadline)
 
-    def await_stragglers(self, address: str, deadline: Deadline) -> None:
+    @contextmanager
+    def kept_closed(self, address: str, deadline: Deadline) -> Iterator[None]:
+        """Let go of a GPU, and meanwhile start no worker that would open it."""
+        self._kept_closed.add(address)
+        try:
+            self.let_go(address, deadline)
+            yield
+        finally:
+            self._kept_closed.remove(address)
+
+    def await_stragglers(self, address: str, deadline: Deadline | None) -> None:
         """A call that was given up on may yet take effect, until its process is gone."""
+        watch = _Stopwatch(self._opens_ended)  # A close queues behind opens too.
         for worker in self._covering(address):
-            if worker.is_closed and not worker.gone.wait(deadline.remaining):
+            if worker.is_closed and not watch.wait(worker.gone.wait, deadline, self._timeout):
                 message = f"an earlier NVML call on {address} has not returned; we keep trying"
                 raise NvmlError(message, "timeout")
 
@@ -185,9 +206,9 @@ class Nvml:
             return [worker for worker in self._running if worker.covers(address)]
 
     def _worker_for(self, call: Call, deadline: Deadline | None, *, shared: bool) -> Worker:
-        self.await_stragglers(call.address, deadline or Deadline(self._timeout))
+        self.await_stragglers(call.address, deadline)
         with self._lock:
-            if call.aborted:
+            if call.aborted or call.address in self._kept_closed or (shared and self._kept_closed):
                 raise NvmlError(ABORTED["error"], ABORTED["kind"])
             worker = self._workers.get(call.address)
             if shared and (worker is None or worker.is_closed):
@@ -248,12 +269,11 @@ class Nvml:
         try:
             return self._ask(worker, call, call.name, call.arguments, deadline)
         except NvmlError as error:
-            if error.kind == "missing" and not worker.address:
-                self._shared = (
-                    None  # NVML lists GPUs only as it starts, so the retry needs another.
-                )
-            elif error.kind == "missing":
+            # NVML lists GPUs only as it starts, so the retry needs another worker.
+            if error.kind == "missing" and worker.address:
                 worker.close()
+            elif error.kind == "missing":
+                self._shared = None  # It goes on for the GPUs that it does list.
             raise
 
     def _ask(
@@ -270,12 +290,10 @@ class Nvml:
         if not allowed:
             raise NvmlError("NVML was not asked, for lack of time; try again", "timeout")
         worker.send(name, call.address, arguments)
-        try:
-            while (left := deadline.remaining if deadline else allowed - watch.seconds) > 0:
-                if answer := worker.receive(left):
-                    return unpack(answer)
-        finally:
-            call.seconds += watch.seconds
+        answer = watch.wait(worker.receive, deadline, allowed)
+        call.seconds += watch.seconds
+        if answer:
+            return unpack(answer)
         worker.close()
         raise NvmlError(f"NVML did not answer within {allowed:.0f} s", "timeout")
 

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import pynvml
 
-from plugin.sim.hardware import ROOT_VARIABLE, STATE_FILE, Failure, SimGpu, State
+from plugin.sim.hardware import ROOT_VARIABLE, STATE_FILE, Failure, Hardware, SimGpu, State
 from plugin.sim.mig import instance_of
 
 FUNCTIONS: dict[str, Callable[..., None]] = {}
@@ -111,12 +111,15 @@ def put_text(pointer: int, text: str) -> None:
 
 
 def inject_fault(address: str, function: str) -> None:
-    while True:
+    def current() -> str | None:
         faults = _state().gpus[address].faults
-        fault = faults.get(function) or faults.get("*")
-        if fault != "hang":
-            break
+        return faults.get(function) or faults.get("*")
+
+    if (fault := current()) == "hang" and function != "nvmlEventSetWait_v2":
+        Hardware().log("nvml", f"stuck {address}")
+    while fault == "hang":
         time.sleep(0.02)
+        fault = current()
     if fault == "crash":
         os.abort()
     if fault:

@@ -72,6 +72,7 @@ def install():
     require(on, "needs a cluster with DRA's alpha gates on: run `make test-cluster`")
     gpus = dict(zip(AT, GPUS, strict=True))
     gpus[AT.linked].nvlinks, gpus[AT.peer].nvlinks = {AT.peer: 12}, {AT.linked: 12}
+    gpus[AT.spare].persistence = "kernel"
     static = gpus[AT.mig_static]
     static.mig_enabled, static.instances = True, [SimInstance(1, "1g.10gb", 0, compute_slices=1)]
     with installed_in_simulator(GPUS, VALUES) as (node, release):

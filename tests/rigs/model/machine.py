@@ -224,12 +224,15 @@ class Machine(RuleBasedStateMachine):
         driver, address = self.driver, self.addresses[gpu]
         alter(self.node, address, faults={"*": "hang"})
         self.model.faults[gpu] = "hung"
-        pod, opened = driver.schedule(_NEEDS_NVML[gpu]), nvml_calls(self.node, "open", address)
+
+        def reached():
+            """A call gets stuck in its open, or later if the GPU has a worker already."""
+            return sum(nvml_calls(self.node, kind, address) for kind in ("open", "stuck"))
+
+        pod, before = driver.schedule(_NEEDS_NVML[gpu]), reached()
         rivals = [p for p in self.model.on(gpu) if p is not pod and p.kind.collides_with(pod.kind)]
         call = driver.pool.submit(driver.try_prepare, pod, 0.9 if rivals else 45)
-        driver.sandbox.wait_for(
-            lambda: call.done() or nvml_calls(self.node, "open", address) > opened, "a stuck call"
-        )
+        driver.sandbox.wait_for(lambda: call.done() or reached() > before, "a stuck call")
         driver.serve_bystander()
         if lasting:
             driver.kill()

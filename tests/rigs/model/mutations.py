@@ -10,7 +10,7 @@ from plugin.claims.specs import KIND
 from plugin.host.sysfs import Sysfs
 from plugin.inventory import inventory
 from plugin.inventory.ledger import Ledger
-from plugin.inventory.monitors import Watchers
+from plugin.inventory.watchers import Watchers
 from plugin.model.errors import PluginError
 from plugin.model.mig import Placement
 

@@ -1,79 +1,19 @@
-"""Where faults are learnt of: the kernel's log for every GPU, and NVML for those in use."""
+"""NVML's events, for the GPUs that are in use."""
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import NoReturn
 
-from msgspec import Struct
-
-from plugin.host.kernel_log import Complaint, KernelLog, ModuleLoaded, Record, Xid
 from plugin.host.nvml.client import Call, Nvml, NvmlError
-from plugin.host.state import RecordFolder
 from plugin.inventory.health import FATAL_ERRORS, Health
 from plugin.inventory.snapshot import Gpu, Snapshot
-from plugin.model.errors import PluginError
-from plugin.runtime.status import Problem, Status
 from plugin.runtime.threads import Loop, spawn
 from plugin.runtime.timing import Backoff, Deadline
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE = 0.3  # So that the start of a worker does not compete with the claim's own answer.
-
-
-class _Bookmark(Struct):
-    boot_id: str
-    sequence: int
-
-
-def follow_kernel_log(
-    path: str, folder: Path, boot_id: str, health: Health, status: Status
-) -> None:
-    """Catch up on what was logged while we were away, and go on in the background."""
-    try:
-        kernel_log = KernelLog(path)
-        backlog = list(kernel_log.unread())
-    except OSError as error:
-        message = (
-            f"cannot read {path}: {error.strerror}; run privileged, or idle GPUs' XIDs go unseen"
-        )
-        status.report("kernel-log", Problem("KernelLogUnreadable", message))
-        return
-    bookmarks = RecordFolder(folder, _Bookmark, sync=False)
-    stored = bookmarks.load()[0].get("kernel-log")
-    bookmark = stored if stored and stored.boot_id == boot_id else _Bookmark(boot_id, -1)
-
-    def save() -> None:
-        with suppress(PluginError):
-            bookmarks.save("kernel-log", bookmark)
-
-    def report(records: Iterable[Record], old_until: int = -1) -> bool:
-        last = bookmark.sequence
-        for record in records:
-            if isinstance(record, Complaint):
-                health.report_complaint(record.address, record.message)
-            elif isinstance(record, Xid) and record.sequence > bookmark.sequence:
-                bookmark.sequence, old = record.sequence, record.sequence <= old_until
-                health.report(
-                    record.address, record.number, "kernel", old=old, recovery=record.recovery
-                )
-        return bookmark.sequence != last
-
-    def follow() -> NoReturn:
-        while True:
-            kernel_log.wait()
-            if report(kernel_log.unread()):
-                save()
-
-    # What came before the driver was last loaded, or before our first start ever, is history.
-    history = (r.sequence for r in backlog if stored is None or isinstance(r, ModuleLoaded))
-    report(backlog, old_until=max(history, default=-1))
-    save()
-    spawn("kernel-log", follow)
 
 
 class Watchers:
