@@ -1,7 +1,9 @@
 """NVML's events, and the counters that tell of a GPU's health."""
 
 import ctypes
+import itertools
 import time
+from collections import defaultdict
 
 import pynvml
 
@@ -9,8 +11,9 @@ from plugin.sim import opens
 from plugin.sim.hardware import Hardware, SimGpu
 from plugin.sim.nvml.abi import export, inject_fault, on_gpu
 
-_seen: dict[str, int] = {}
-"""For each GPU whose events this process has asked for, how many it has had."""
+_event_sets: dict[int, dict[str, int]] = defaultdict(dict)
+"""By handle: the GPUs that are registered with each, and how many events each has had."""
+_handles = itertools.count(1)
 
 
 def _xids(address: str) -> list[int]:
@@ -20,21 +23,22 @@ def _xids(address: str) -> list[int]:
 
 @export
 def nvmlEventSetCreate(out: int) -> None:
-    ctypes.c_void_p.from_address(out).value = 1
+    ctypes.c_void_p.from_address(out).value = next(_handles)
 
 
 @on_gpu
-def nvmlDeviceRegisterEvents(gpu: SimGpu) -> None:
-    _seen[gpu.address] = len(_xids(gpu.address))
+def nvmlDeviceRegisterEvents(gpu: SimGpu, _kinds: int = 0, events: int = 1) -> None:
+    _event_sets[events][gpu.address] = len(_xids(gpu.address))
     Hardware().log("nvml", f"watch {gpu.address}")
 
 
 @export
-def nvmlEventSetWait_v2(_events: int, out: int) -> None:
+def nvmlEventSetWait_v2(events: int, out: int) -> None:
+    seen = _event_sets[events]
     while True:
-        for address, count in _seen.items():
+        for address, count in seen.items():
             if news := _xids(address)[count:]:
-                _seen[address] += 1
+                seen[address] += 1
                 event = pynvml.c_nvmlEventData_t.from_address(out)
                 event.eventType, event.eventData = pynvml.nvmlEventTypeXidCriticalError, news[0]
                 return
