@@ -104,6 +104,14 @@ class Kube:
             log = self.kubectl("logs", pod, "--all-containers", "--tail=50", check=False)
             raise AssertionError(f"{error}\n\nLog:\n{log}\nEvents:\n{self.events(pod)}") from None
 
+    def wait_scheduled(self, pod: str) -> None:
+        """Return once the pod has a node; by then its claims' allocations are written."""
+        __tracebackhide__ = True
+        try:
+            wait_for(lambda: "nodeName" in self.get("pod", pod)["spec"], f"a node for {pod}", 120)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n\nEvents:\n{self.events(pod)}") from None
+
     def wait_unschedulable(self, pod: str) -> str:
         """Return why the scheduler, having tried, leaves the pod Pending."""
 

@@ -100,8 +100,14 @@ def kube(release):
         manifests = example(kube, "nvlink", on=[AT.idle, AT.linked, AT.peer], stay=True)
         for name in sorted(FEATURES - {"nvlink"} | {"one-gpu", "passthrough", "on-demand"}):
             manifests += example(kube, name, on=[getattr(AT, name.replace("-", "_"))], stay=True)
-        kube.apply(listed(manifests))
-        for pod in (item for item in manifests if item["kind"] == "Pod"):
+        pods = [item for item in manifests if item["kind"] == "Pod"]
+        kube.apply(listed([item for item in manifests if item not in pods]))
+        # One at a time: the scheduler can count a share twice while it writes the allocation,
+        # and then leaves the next pod Pending for minutes. See "Shares" in docs/sharing.md.
+        for pod in pods:
+            kube.apply(pod)
+            kube.wait_scheduled(pod["metadata"]["name"])
+        for pod in pods:
             kube.wait_running(pod["metadata"]["name"], timeout=120)
         yield kube
 
