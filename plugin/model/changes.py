@@ -1,114 +1,99 @@
-"""What we have changed about a GPU, with all that is needed to put it back."""
+"""A change that the plugin has made to hardware, and who uses it."""
+
+from typing import ClassVar
 
 from msgspec import Struct
 
-from plugin.model.claim import ClaimRef
+from plugin.compat import old_names
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.mig import Placement
 
+__getattr__ = old_names(__name__)
 
-class Change(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True, tag_field="kind"):
-    """It is on disk before the hardware is touched."""
+
+class Owner(Struct, frozen=True):
+    """A user of a change: a claim, or a part of the plugin such as `device-plugin/mps`."""
+
+    id: str
+    """A claim's UID. Any other id has a slash, which no UID has."""
+    claim: ClaimRef | None = None
+
+    def __str__(self) -> str:
+        return f"claim {self.claim}" if self.claim else self.id
+
+
+class HardwareChange(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The base of every kind of change. A step adds the fields that its undo needs.
+
+    Those fields are stored under their own names. The ones below belong to the change log.
+    """
+
+    kind: ClassVar[str]
+    """Its tag on disk. Once released, it never changes."""
+    spans_gpus: ClassVar[bool] = False
+    """Whether it is one change for all the GPUs that record its key, and so is undone once."""
+    outlives_boot: ClassVar[bool] = False
+    """Whether it leaves something to undo after a reboot."""
+    unbinds_gpu: ClassVar[bool] = False
+    """Whether it takes the GPU from the nvidia driver, and so out of NVML's reach."""
+    enables_mig: ClassVar[bool] = False
+    """Whether it is why the GPU is in MIG mode."""
 
     boot_id: str = ""
     serial: int = 0
-    """The GPU's binding at the time. The driver forgets its settings when that ends."""
-    claims: tuple[ClaimRef, ...] = ()
-    """Its users. With none it is a debt, which must be undone before the GPU serves anyone new."""
+    """The `Binding.serial` at the time. The driver forgets settings when the binding ends."""
+    owners: tuple[Owner, ...] = ()
     done: bool = False
-    failure: str = ""
-    """Why the undo has not finished. The GPU is withdrawn meanwhile."""
+    """False while it is only an intent, which may have been carried out in part."""
+    undo_error: str = ""
+    """Why its undo has not finished. The GPU is withdrawn meanwhile."""
 
     @property
     def key(self) -> object:
-        """A GPU has at most one change with each key."""
-        return type(self)
+        """Tells it from others of its kind on its GPU, or on the node if it spans GPUs."""
+        return None
 
     @property
-    def undoing(self) -> str:
-        """What its undo does, in words."""
+    def undo_action(self) -> str:
+        """What its undo does, such as "turn MIG mode off"."""
         raise NotImplementedError
 
-    def belongs_to(self, uid: str) -> bool:
-        return any(claim.uid == uid for claim in self.claims)
+    @property
+    def mig_placement(self) -> Placement | None:
+        """The MIG instance that it created, if any."""
+        return None
 
+    def allows_other_claim(self, placement: Placement | None, *, shared: bool) -> bool:
+        """Whether a claim that does not own it may use the GPU too.
 
-class Move(Struct, frozen=True):
-    """One PCI function: where it was found, and where we take it."""
-
-    address: str
-    driver: str
-    override: str | None
-    target: str
-
-
-class Switch(Change, frozen=True):
-    """The GPU was moved to VFIO."""
-
-    moves: tuple[Move, ...]
-    persistence: bool
-    """Whether persistence mode was on."""
-    legacy_persistence: bool = False
-    """Whether that was by the kernel's flag, and not through nvidia-persistenced."""
+        By default one for a MIG instance or a share may, and one for the whole GPU may not.
+        """
+        return placement is not None or shared
 
     @property
-    def undoing(self) -> str:
-        binds = ", ".join(f"{move.address} to {move.driver}" for move in reversed(self.moves))
-        return f"bind {binds}" + ", and turn persistence on" * self.persistence
-
-
-class MigMode(Change, frozen=True):
-    """MIG mode was off, and we turned it on."""
+    def identity(self) -> tuple[type, object]:
+        return type(self), self.key
 
     @property
-    def undoing(self) -> str:
-        return "turn MIG mode off"
+    def awaits_undo(self) -> bool:
+        """With no owner left, it must be undone before its GPU serves anyone new."""
+        return not self.owners
+
+    def is_owned_by(self, owner_id: str) -> bool:
+        return any(owner.id == owner_id for owner in self.owners)
 
 
-class Partition(Change, frozen=True):
-    """We created a MIG instance."""
+class UnknownChange(HardwareChange, frozen=True):
+    """A change that a later release recorded. It is kept as it is, and never undone here."""
 
-    placement: Placement
-    gi: int | None = None
+    stored_kind: str
+    stored_fields: str
+    """As JSON."""
 
     @property
     def key(self) -> object:
-        return self.placement
+        return self.stored_kind, self.stored_fields
 
     @property
-    def undoing(self) -> str:
-        return f"destroy the MIG instance at memory slice {self.placement.start}"
-
-
-class Setting(Change, frozen=True):
-    """We set the time slice or the compute mode."""
-
-    name: str
-    before: str
-    value: str
-
-    @property
-    def key(self) -> object:
-        return self.name
-
-    @property
-    def undoing(self) -> str:
-        return f"set the {self.name} back to {self.before}"
-
-
-class MpsDaemon(Change, frozen=True):
-    """We started an MPS control daemon. Each GPU that it serves has this record."""
-
-    id: str
-    namespace: str | None = None
-    """That of its Deployment, if it has one."""
-
-    @property
-    def key(self) -> object:
-        return self.id
-
-    @property
-    def undoing(self) -> str:
-        return f"stop the MPS daemon {self.id}"
-
-
-AnyChange = Switch | MigMode | Partition | Setting | MpsDaemon
+    def undo_action(self) -> str:
+        return f"undo a change of the kind {self.stored_kind!r}"

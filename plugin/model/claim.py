@@ -1,58 +1,22 @@
 """What a ResourceClaim asks of this node, and which configuration each device takes."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from plugin.compat import old_names
 from plugin.model import DRIVER_NAME
+from plugin.model.claim_ref import ClaimRef, require_name
 from plugin.model.device import DeviceType
 from plugin.model.errors import PluginError
 from plugin.model.opaque import KINDS, Config, VfioDeviceConfig, decode_config
 
+__getattr__ = old_names(__name__)
+
 ON_DEMAND_CLASS = f"vfio-on-demand.{DRIVER_NAME}"
 POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
-UNKNOWN = "unknown"
-"""The namespace and name of a claim of which only the UID is known."""
-
-_UID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9])?")
-_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-
-
-def is_safe_uid(uid: str) -> bool:
-    """Whether the UID can be part of a file name and of a CDI device name."""
-    return _UID.fullmatch(uid) is not None
-
-
-def _require_name(what: str, name: str) -> None:
-    if not _NAME.fullmatch(name):
-        raise PluginError(
-            f"{what} {name!r} is not a valid Kubernetes name; use lower-case letters, digits and -"
-        )
-
-
-class ClaimRef(Struct, frozen=True):
-    """A claim as the kubelet names it."""
-
-    namespace: str
-    name: str
-    uid: str
-
-    def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}" if self.is_named else self.uid
-
-    @property
-    def is_named(self) -> bool:
-        return (self.namespace, self.name) != (UNKNOWN, UNKNOWN)
-
-    def validate(self) -> None:
-        """All three parts end up in paths or URLs."""
-        _require_name("the namespace", self.namespace)
-        _require_name("the claim name", self.name)
-        if not is_safe_uid(self.uid):
-            raise PluginError(f"the UID {self.uid!r} is unfit for a file name; recreate the claim")
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +34,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
 
 
 class ConfigEntry(Struct, frozen=True):
+    """One entry of opaque configuration, and the requests that it is for."""
+
     requests: tuple[str, ...]
     config: Config
 
@@ -113,6 +79,8 @@ class Claim(Struct, frozen=True, omit_defaults=True):
 
 
 class _Result(Struct, rename="camel"):
+    """An item of `status.allocation.devices.results`."""
+
     request: str
     driver: str
     pool: str
@@ -122,31 +90,43 @@ class _Result(Struct, rename="camel"):
 
 
 class _Opaque(Struct):
+    """One driver's parameters."""
+
     driver: str
     parameters: Any = None
 
 
 class _Entry(Struct):
+    """An item of `status.allocation.devices.config`."""
+
     source: str
     requests: tuple[str, ...] | None = None
     opaque: _Opaque | None = None
 
 
 class _Devices(Struct):
+    """`status.allocation.devices`."""
+
     results: list[_Result] = []
     config: list[_Entry] = []
 
 
 class _Allocation(Struct):
+    """`status.allocation`."""
+
     devices: _Devices = msgspec.field(default_factory=_Devices)
 
 
 class _User(Struct):
+    """An item of `status.reservedFor`."""
+
     name: str
     uid: str = ""
 
 
 class _Status(Struct, rename="camel"):
+    """A claim's `status`."""
+
     allocation: _Allocation | None = None
     reserved_for: list[_User] | None = None
 
@@ -172,9 +152,9 @@ def parse_claim(ref: ClaimRef, stored: dict[str, Any], pool: str) -> Claim:
                 "recreate the pod so that it is scheduled there"
             )
         for part in result.request.split("/", 1):
-            _require_name("the request", part)
+            require_name("the request", part)
     if (pod_claim_name := metadata.get("annotations", {}).get(POD_CLAIM_NAME)) is not None:
-        _require_name(f"the annotation {POD_CLAIM_NAME}", pod_claim_name)
+        require_name(f"the annotation {POD_CLAIM_NAME}", pod_claim_name)
 
     classes = dict(_classes(stored.get("spec", {}).get("devices", {}).get("requests", [])))
     allocations = (
@@ -193,6 +173,13 @@ def is_reallocated(claim: Claim, stored: dict[str, Any], pool: str) -> bool:
         return False
     now = {(r.pool, r.device) for r in allocation.devices.results if r.driver == DRIVER_NAME}
     return now != {(pool, earlier.device) for earlier in claim.allocations}
+
+
+def is_gone(claim: Claim, stored: dict[str, Any] | None, pool: str) -> bool:
+    """Whether the claim has been deleted, or no longer has the devices that it had."""
+    if stored is None or stored["metadata"]["uid"] != claim.ref.uid:
+        return True
+    return not stored.get("status", {}).get("allocation") or is_reallocated(claim, stored, pool)
 
 
 def _classes(requests: list[dict[str, Any]]) -> Iterator[tuple[str, str | None]]:

@@ -11,47 +11,30 @@ from msgspec.structs import replace
 from plugin.model.gpu import NVIDIA_VENDOR, Card, Facts
 from plugin.model.mig import Placement
 from plugin.model.quantity import MIB
+from plugin.model.slice_device import (
+    Attribute,
+    CounterSet,
+    Range,
+    SliceDevice,
+    Taint,
+    Version,
+    encode_attribute_values,
+)
 
 MAX_ATTRIBUTE_BYTES = 64
 
 
 class DeviceType(StrEnum):
+    """The values of the attribute `type`."""
+
     GPU = "gpu"
     MIG = "mig"
     VFIO = "vfio"
 
 
-class Version(Struct, frozen=True):
-    """An attribute that selectors compare as a semantic version."""
-
-    text: str
-
-
-Attribute = bool | int | str | Version
-
-
-class Range(Struct, frozen=True):
-    """How much of a capacity one claim may ask for, and what it gets if it does not ask."""
-
-    default: int
-    least: int
-    step: int
-
-
-class CounterSet(Struct, frozen=True):
-    """What the overlapping devices of one GPU draw on."""
-
-    name: str
-    counters: dict[str, int]
-
-
-class Taint(Struct, frozen=True):
-    key: str
-    value: str
-    time: str
-
-
 class Device(Struct, frozen=True):
+    """A GPU, a MIG instance or a VFIO device: what is published, and where it is on the node."""
+
     name: str
     type: DeviceType
     address: str
@@ -59,12 +42,22 @@ class Device(Struct, frozen=True):
     capacity: dict[str, int]
     placement: Placement | None = None
     exists: bool = True
-    """False if it takes a change to the GPU to make it."""
     counter_set: CounterSet | None = None
     consumes: dict[str, int] = {}
     shares: dict[str, Range] | None = None
-    """By capacity, if several claims may have it at once."""
     taint: Taint | None = None
+
+    def for_slice(self) -> SliceDevice:
+        return SliceDevice(
+            self.name,
+            self.attributes,
+            self.capacity,
+            self.exists,
+            self.counter_set,
+            self.consumes,
+            self.shares,
+            self.taint,
+        )
 
 
 def to_version(raw: str | None) -> Version | None:
@@ -169,9 +162,4 @@ def _fitted(value: Attribute) -> Attribute:
 
 
 def encode_attributes(device: Device) -> dict[str, dict[str, bool | int | str]]:
-    """Attributes in the Kubernetes API's form."""
-    kinds = {bool: "bool", int: "int", str: "string"}
-    return {
-        name: {"version": value.text} if isinstance(value, Version) else {kinds[type(value)]: value}
-        for name, value in device.attributes.items()
-    }
+    return encode_attribute_values(device.attributes)

@@ -1,4 +1,4 @@
-"""What sysfs and NVML say about a GPU. The PCI address joins the two."""
+"""The values that describe a GPU, from sysfs and from NVML. The PCI address joins the two."""
 
 import re
 
@@ -24,11 +24,12 @@ def parse_address(text: str) -> str | None:
 
 def is_vfio_driver(driver: str | None) -> bool:
     """Whether this is vfio-pci or a variant, which the kernel names `<vendor>_vfio_pci`."""
-    return driver is not None and f"_{driver}".replace("-", "_").endswith("_vfio_pci")
+    name = (driver or "").replace("-", "_")
+    return name == "vfio_pci" or name.endswith("_vfio_pci")
 
 
 class Card(Struct, frozen=True):
-    """What stays the same about a GPU whichever driver has it."""
+    """The PCI properties of a GPU, which stay the same whichever driver is bound to it."""
 
     address: str
     device_id: int
@@ -44,17 +45,17 @@ class Card(Struct, frozen=True):
 
 
 class Binding(Struct, frozen=True):
-    """Which driver has a PCI function."""
+    """The kernel driver that a PCI function is bound to."""
 
     driver: str | None
     serial: int = 0
-    """Changes with each new binding, so that an unbind and bind between two looks is seen."""
+    """Changes with each new binding, so that an unbind and bind between two scans is seen."""
     vfio_ready: bool = False
-    """The driver link appears before probe() returns; this only once VFIO has the device."""
+    """Whether VFIO has the device. The driver link appears earlier, before probe() returns."""
 
 
 class Facts(Struct, frozen=True, omit_defaults=True):
-    """NVML's answers. None stands for a query that was unsupported, missing or failed."""
+    """What NVML reports about a GPU. None stands for a query that was unsupported or failed."""
 
     uuid: str
     minor: int
@@ -73,5 +74,5 @@ class Facts(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_display_adapter(self) -> bool:
-        """A DGX Station has a small GPU for its screen, which NVIDIA's plugins pass over too."""
+        """Whether this is the display GPU of a DGX Station, which NVIDIA's plugins skip too."""
         return self.product in ("DGX Display", "NVIDIA DGX Display")

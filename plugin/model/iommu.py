@@ -1,4 +1,4 @@
-"""Whether a GPU's IOMMU group lets it be passed through."""
+"""Decides whether a GPU's IOMMU group lets it be passed through to a VM."""
 
 from collections.abc import Sequence
 
@@ -20,15 +20,20 @@ class Function(Struct, frozen=True):
 
     @property
     def in_host_use(self) -> bool:
-        """VFIO refuses a group in which any function's driver may use DMA."""
+        """Whether its driver may use DMA, which makes VFIO refuse the whole group."""
         return self.driver not in (None, "pci-stub", "pcieport") and not is_vfio_driver(self.driver)
 
 
 def obstacle(card: Card, neighbours: Sequence[Function], *, may_move: bool) -> str:
-    """Why no VM could have the GPU, or empty. `may_move` allows for moving the card's functions."""
+    """Return why the GPU cannot be passed through, or an empty string if it can.
+
+    With `may_move`, the card's other functions are no obstacle, since we may rebind them too.
+    """
     if card.iommu_group is None:
         return NO_IOMMU
-    for function in (function for function in neighbours if function.in_group):
+    for function in neighbours:
+        if not function.in_group:
+            continue
         shared = f"{function.address} is in its IOMMU group {card.iommu_group}"
         if function.is_gpu and function.driver is not None:
             return f"the GPU at {shared}, and a group has one owner; unbind it or enable ACS"

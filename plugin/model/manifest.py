@@ -14,11 +14,13 @@ CONFIG_PATHS = {
 
 
 def config_errors(manifest: object) -> Iterator[str]:
-    """One for each bad entry. The rest of the manifest's shape is the API server's business."""
+    """Yield an error for each bad entry. The API server checks the rest of the manifest."""
     if (path := CONFIG_PATHS.get(str(_at(manifest, "kind")))) is None:
         return
     entries = _at(manifest, path)
-    for index, entry in enumerate(entries if isinstance(entries, list) else []):
+    if not isinstance(entries, list):
+        return
+    for index, entry in enumerate(entries):
         if _at(entry, "opaque.driver") == DRIVER_NAME:
             try:
                 decode_config(_at(entry, "opaque.parameters"), f"{path}[{index}]")

@@ -1,4 +1,4 @@
-"""MIG: the ways in which a GPU can be divided, and the instances that it has."""
+"""The values that describe a GPU's MIG mode, profiles and instances."""
 
 import re
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Profile(Struct, frozen=True):
+    """A size of GPU instance that a GPU supports, and the slices at which one may start."""
+
     id: int
     name: str
     """Such as `1g.10gb+me`."""
@@ -20,7 +22,7 @@ class Profile(Struct, frozen=True):
 
 
 class Placement(Struct, frozen=True):
-    """A profile at one place on its GPU."""
+    """A profile at one position among a GPU's memory slices."""
 
     profile: int
     start: int
@@ -41,6 +43,8 @@ class Instance(Struct, frozen=True, omit_defaults=True):
 
 
 class Mig(Struct, frozen=True, omit_defaults=True):
+    """The MIG state of one GPU."""
+
     enabled: bool = False
     pending: bool = False
     """The mode after the next reset."""

@@ -1,4 +1,4 @@
-"""The opaque configuration that claims and classes carry, decoded strictly."""
+"""Decodes, strictly, the opaque configuration that claims and device classes carry."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -14,14 +14,21 @@ API_VERSION = "resource.nvidia.com/v1beta1"
 
 
 class _Part(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """Ignores unknown fields, as stored records must. `decode_config` refuses them."""
+    """The base of every part of the configuration.
+
+    It ignores unknown fields, as stored records must. `decode_config` refuses them.
+    """
 
 
 class TimeSlicing(_Part, frozen=True):
+    """The `timeSlicingConfig` section: the length of the GPU's time slices."""
+
     interval: Literal["Default", "Short", "Medium", "Long"] = "Default"
 
 
 class Mps(_Part, frozen=True):
+    """The `mpsConfig` section: the limits that an MPS daemon puts on its clients."""
+
     default_active_thread_percentage: Annotated[int, Meta(ge=0, le=100)] | None = None
     default_pinned_device_memory_limit: str | int | None = None
     default_per_device_pinned_memory_limit: dict[str, str | int] | None = None
@@ -35,6 +42,8 @@ class Mps(_Part, frozen=True):
 
 
 class Sharing(_Part, frozen=True):
+    """The `sharing` section: how the containers of one claim share a device."""
+
     strategy: Literal["TimeSlicing", "MPS"]
     time_slicing_config: TimeSlicing | None = None
     mps_config: Mps | None = None
@@ -47,15 +56,21 @@ class Sharing(_Part, frozen=True):
 
 
 class Iommu(_Part, frozen=True):
+    """The `iommu` section: which VFIO device files a container gets."""
+
     backend_policy: Literal["LegacyOnly", "PreferIommuFD"] = "LegacyOnly"
     enable_api_device: bool = msgspec.field(default=False, name="enableAPIDevice")
 
 
-class GpuConfig(_Part, frozen=True, tag=True, tag_field="kind"):
+class GpuConfig(_Part, frozen=True, tag="GpuConfig", tag_field="kind"):
+    """The configuration of a whole GPU."""
+
     sharing: Sharing | None = None
 
 
-class MigDeviceConfig(_Part, frozen=True, tag=True, tag_field="kind"):
+class MigDeviceConfig(_Part, frozen=True, tag="MigDeviceConfig", tag_field="kind"):
+    """The configuration of a MIG device."""
+
     sharing: Sharing | None = None
 
     def __post_init__(self) -> None:
@@ -63,7 +78,9 @@ class MigDeviceConfig(_Part, frozen=True, tag=True, tag_field="kind"):
             raise ValueError("a MIG device takes no sharing.timeSlicingConfig")
 
 
-class VfioDeviceConfig(_Part, frozen=True, tag=True, tag_field="kind"):
+class VfioDeviceConfig(_Part, frozen=True, tag="VfioDeviceConfig", tag_field="kind"):
+    """The configuration of a GPU that is passed through to a VM."""
+
     iommu: Iommu = Iommu()
 
 

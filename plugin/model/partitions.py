@@ -1,13 +1,14 @@
-"""The devices of a GPU that is, or may be, divided by MIG."""
+"""Builds the devices to publish for a GPU with static or dynamic MIG."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from plugin.model.device import CounterSet, Device, mig_device
+from plugin.model.device import Device, mig_device
 from plugin.model.gpu import Card, Facts
 from plugin.model.mig import Placement
+from plugin.model.slice_device import CounterSet
 
 _HOPPER = 9  # From this compute capability on, MIG mode changes with no reset.
 
@@ -30,7 +31,7 @@ def can_divide(facts: Facts) -> bool:
 def dynamic_devices(
     whole: Device, card: Card, facts: Facts, ours: Collection[Placement], *, mode_is_ours: bool
 ) -> Iterator[Device]:
-    """Every way to use the GPU that leaves alone what someone else has set up.
+    """Yield the whole GPU and each MIG placement, except what others' instances rule out.
 
     Nothing here but `exists` depends on which of our own partitions exist, so making and destroying
     them costs no write to the API server.
@@ -55,8 +56,14 @@ def dynamic_devices(
     for place in needs:
         instance = mig.instance_at(place)
         uuid = instance.uuid if instance else None
-        if uuid if place in foreign else all(n <= left[k] for k, n in needs[place].items()):
-            device = mig_device(whole.name, card, facts, place, uuid if place in foreign else None)
+        if place in foreign:
+            is_offered = bool(uuid)
+            published_uuid = uuid
+        else:
+            is_offered = all(n <= left[k] for k, n in needs[place].items())
+            published_uuid = None
+        if is_offered:
+            device = mig_device(whole.name, card, facts, place, published_uuid)
             yield replace(device, exists=bool(uuid), counter_set=counter_set, consumes=needs[place])
 
 

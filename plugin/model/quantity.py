@@ -1,4 +1,4 @@
-"""Kubernetes quantities, in the forms that the API server stores."""
+"""Parses and formats Kubernetes quantities, such as `512Mi`."""
 
 import math
 import re
@@ -31,5 +31,10 @@ def parse_quantity(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a quantity such as 512Mi or 10Gi")
     number, binary, decimal, exponent = match.groups()
-    scale = _BINARY.get(binary) or _DECIMAL.get(decimal) or Fraction(10) ** int(exponent or 0)
+    if binary:
+        scale = Fraction(_BINARY[binary])
+    elif decimal:
+        scale = _DECIMAL[decimal]
+    else:
+        scale = Fraction(10) ** int(exponent or 0)
     return math.ceil(Fraction(number) * scale)

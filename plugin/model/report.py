@@ -6,10 +6,12 @@ from plugin.model.roles import Role
 
 
 class _Part(Struct, frozen=True, kw_only=True, rename="camel"):
-    pass
+    """Gives every part its camelCase JSON."""
 
 
 class InstanceReport(_Part, frozen=True):
+    """One MIG instance."""
+
     profile: str
     start: int
     size: int
@@ -18,12 +20,16 @@ class InstanceReport(_Part, frozen=True):
 
 
 class MigReport(_Part, frozen=True):
+    """A GPU's MIG mode and instances."""
+
     enabled: bool
     pending: bool
     instances: list[InstanceReport]
 
 
 class GpuReport(_Part, frozen=True):
+    """One GPU, as `gpu-dra devices` shows it."""
+
     address: str
     name: str | None
     product: str | None
@@ -43,14 +49,19 @@ class GpuReport(_Part, frozen=True):
     why_not: str | None
     passthrough_obstacle: str | None
     stuck: list[str]
-    """Changes that we have failed to undo."""
+    """Changes whose undo has failed."""
     links: dict[str, str]
     """The path to each other GPU, by its address."""
     persistence: bool | None = None
     """Whether persistence mode is on; None unless NVML has answered."""
+    state: str | None = None
+    """With `reason` and `why_not`, its `Availability`."""
+    reason: str | None = None
 
 
 class DeviceReport(_Part, frozen=True):
+    """One device of a claim."""
+
     name: str
     type: str
     address: str
@@ -59,6 +70,8 @@ class DeviceReport(_Part, frozen=True):
 
 
 class ClaimReport(_Part, frozen=True):
+    """One claim, as `gpu-dra claims` shows it."""
+
     namespace: str
     name: str
     uid: str
@@ -70,12 +83,16 @@ class ClaimReport(_Part, frozen=True):
 
 
 class ProblemReport(_Part, frozen=True):
+    """One entry of the node's status."""
+
     reason: str
     message: str
     blocking: bool
 
 
 class DriverReport(_Part, frozen=True):
+    """The NVIDIA driver that was found."""
+
     root: str
     version: str
     missing_nodes: list[str]
@@ -95,8 +112,10 @@ class Setup(_Part, frozen=True):
 
 
 class NodeReport(_Part, frozen=True):
+    """All that the commands know about the node."""
+
     live: bool
-    """Whether it is the daemon's. If none answers, a command looks at the node by itself."""
+    """Whether it is the daemon's. If none answers, a command scans the node by itself."""
     gpus: list[GpuReport]
     claims: list[ClaimReport]
     problems: list[ProblemReport]

@@ -1,4 +1,4 @@
-"""How close GPUs are to each other, and which of them a pod should get."""
+"""Scores how closely GPUs are connected, and chooses which of them a pod should get."""
 
 import itertools
 import math
@@ -8,33 +8,40 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from plugin.model.gpu import NVSWITCH, Card
 
 _MAX_COMBINATIONS = 20_000
+_NVLINK_SCORE = 100
+_PCIE_SCORES = {"PIX": 50, "PXB": 40, "PHB": 30, "NODE": 20, "SYS": 10}
+_PCIE_PATHS = {score: name for name, score in _PCIE_SCORES.items()}
 
 Links = Mapping[str, int]
 
 
 def closeness(a: Card, a_links: Links, b: Card, b_links: Links) -> int:
-    """Any NVLink outweighs every PCIe path."""
+    """Score the path between two GPUs; higher is closer. Any NVLink outweighs every PCIe path."""
     links = a_links.get(b.address, 0) or min(a_links.get(NVSWITCH, 0), b_links.get(NVSWITCH, 0))
+    return _NVLINK_SCORE * links + _PCIE_SCORES[_pcie_path(a, b)]
+
+
+def _pcie_path(a: Card, b: Card) -> str:
     shared = len(set(a.pci_path) & set(b.pci_path))
     if shared > 1:  # Below one root port, and so below one switch or several.
-        pcie = 50 if a.pci_path[:-1] == b.pci_path[:-1] else 40
-    else:
-        pcie = 30 if shared else 20 if a.numa_node == b.numa_node else 10
-    return 100 * links + pcie
+        return "PIX" if a.pci_path[:-1] == b.pci_path[:-1] else "PXB"
+    if shared:
+        return "PHB"
+    return "NODE" if a.numa_node == b.numa_node else "SYS"
 
 
 def closest_group(
     available: Collection[str], required: Sequence[str], size: int, score: Callable[[str, str], int]
 ) -> list[str]:
-    """The best-connected group. Among equals, the one that leaves the best for later pods."""
+    """Choose the best-connected group. Among equals, leave the best GPUs for later pods."""
     free = sorted(set(available) - set(required))
     everyone = [*required, *free]
     scores = {(a, b): score(a, b) for a, b in itertools.permutations(everyone, 2)}
-    ties = {a: sum(scores[a, b] for b in everyone if a != b) for a in everyone}
+    totals = {a: sum(scores[a, b] for b in everyone if a != b) for a in everyone}
 
     def merit(group: Sequence[str]) -> tuple[int, int]:
-        inside = sum(map(scores.__getitem__, itertools.combinations(group, 2)))
-        return inside, -sum(map(ties.__getitem__, group))
+        inside = sum(scores[pair] for pair in itertools.combinations(group, 2))
+        return inside, -sum(totals[name] for name in group)
 
     chosen = list(required)
     while free and (missing := min(size - len(chosen), len(free))) > 0:
@@ -53,11 +60,13 @@ def choose_replicas(
     *,
     packed: bool,
 ) -> list[str]:
-    """One at a time, from the parent with the fewest in use, or with `packed` the most."""
-    chosen, free = list(required), sorted(set(available) - set(required))
+    """Choose replicas one by one from the least used device, or with `packed` the most used."""
+    chosen = list(required)
+    free = sorted(set(available) - set(required))
+    pick = max if packed else min
     in_use = Counter(parents[name] for name in parents.keys() - set(free))
     while free and len(chosen) < size:
-        best = (max if packed else min)(free, key=lambda name: in_use[parents[name]])
+        best = pick(free, key=lambda name: in_use[parents[name]])
         chosen.append(best)
         free.remove(best)
         in_use[parents[best]] += 1
@@ -65,7 +74,7 @@ def choose_replicas(
 
 
 def nvlink_domains(links: Mapping[str, Links]) -> dict[str, str]:
-    """For each linked GPU, the lowest address among those that NVLink joins it to."""
+    """Map each GPU with NVLinks to the lowest address among the GPUs that they join it to."""
     groups: list[set[str]] = []
     for address, peers in links.items():
         group = {address, *(peer for peer in peers if peer == NVSWITCH or peer in links)}
@@ -76,6 +85,6 @@ def nvlink_domains(links: Mapping[str, Links]) -> dict[str, str]:
 
 
 def path_name(score: int) -> str:
-    """A closeness in the terms of `nvidia-smi topo -m`."""
-    links, pcie = divmod(score, 100)
-    return f"NV{links}" if links else {50: "PIX", 40: "PXB", 30: "PHB", 20: "NODE"}.get(pcie, "SYS")
+    """Name a closeness score as `nvidia-smi topo -m` does."""
+    links, pcie = divmod(score, _NVLINK_SCORE)
+    return f"NV{links}" if links else _PCIE_PATHS.get(pcie, "SYS")

@@ -1,14 +1,17 @@
-"""What each XID means for a GPU, by the immediate action in NVIDIA's XID catalogue."""
+"""What a GPU needs, going by an XID (as NVIDIA's catalogue says) or by NVML's own advice."""
 
 from collections.abc import Mapping
 from enum import StrEnum
 
 from msgspec import Struct
-from msgspec.structs import replace
+
+from plugin.compat import old_names
+
+__getattr__ = old_names(__name__)
 
 
 class Action(StrEnum):
-    """From the mildest to the gravest."""
+    """What an XID calls for, from the mildest to the gravest."""
 
     IGNORE = "ignore"
     APPLICATION = "application"
@@ -35,8 +38,6 @@ TABLE: dict[Action, tuple[int, ...]] = {
 RECOVERY = dict.fromkeys((1, 4, 6), Action.RESET) | dict.fromkeys((2, 7), Action.REBOOT)
 """By NVML's number for the recovery action. The others ask nothing of the GPU itself."""
 
-_LEAST_MILLIWATTS = 5_000  # Less than a data-centre GPU draws when idle.
-
 
 def classify(xid: int, overrides: Mapping[int, Action]) -> Action:
     listed = (action for action, xids in TABLE.items() if xid in xids)
@@ -57,62 +58,3 @@ class Checkup(Struct, frozen=True):
     def needs(self) -> Action | None:
         """What the driver itself says that the GPU needs."""
         return RECOVERY.get(self.recovery, Action.RESET if self.remap_failed else None)
-
-
-class Verdict(Struct, frozen=True, omit_defaults=True):
-    """A GPU is faulty. This holds until it has been reset and passes a probe."""
-
-    xid: int | None
-    """None if it was found to be out of order without one."""
-    action: Action
-    time: str
-    boot_id: str
-    serial: int
-    """The GPU's binding at the time. A new one has initialised the GPU afresh."""
-    energy: int | None = None
-    """The driver's counter at a probe since the fault, in persistence mode. A reset lowers it."""
-    on_probation: bool = False
-    """Whether a probe that passes is enough by itself."""
-    uptime: int | None = None
-    """The node's at the latest fault, in whole seconds so that a storm seldom changes it.
-
-    None unless the GPU has been in persistence mode since.
-    """
-
-    def __str__(self) -> str:
-        reset = self.action == Action.RESET
-        fault = "the driver has given up on it" if reset else "it has fallen off the bus"
-        fault = fault if self.xid is None else f"it logged XID {self.xid}"
-        cure = "reset it with nvidia-smi -r" if reset else "reboot the node"
-        return f"{fault} at {self.time}; {cure}, and if it stays out run `gpu-dra health clear`"
-
-    def predates(self, boot_id: str, serial: int) -> bool:
-        return (self.boot_id, self.serial) != (boot_id, serial)
-
-    def joined(self, later: "Verdict") -> "Verdict":
-        """The graver fault is shown, and a reset must follow the last one that needs it."""
-        if self.predates(later.boot_id, later.serial):
-            return later
-        shown = max(self, later, key=lambda v: (v.action == Action.REBOOT, v.xid is not None))
-        binding = self if later.on_probation else later
-        return replace(binding, xid=shown.xid, action=shown.action, time=shown.time)
-
-    def confirmed(self, needs: Action) -> "Verdict":
-        """A probe can see the fault, and so will see its end."""
-        action = needs if needs == Action.REBOOT else self.action
-        return replace(self, action=action, on_probation=True)
-
-    def after(self, checkup: Checkup, uptime: float, *, rebound: bool) -> "Verdict | None":
-        """What a passed probe leaves. NVML counts no resets, so we go by what one changes."""
-        was_reset = self.on_probation or rebound or self._counter_restarted(checkup, uptime)
-        if was_reset and not checkup.remap_pending:
-            return None
-        if not checkup.persistence:
-            return replace(self, energy=None, uptime=None, on_probation=was_reset)
-        return replace(self, energy=checkup.energy or self.energy, on_probation=was_reset)
-
-    def _counter_restarted(self, checkup: Checkup, uptime: float) -> bool:
-        # A GPU that answered no probe before its reset has no earlier reading to compare with.
-        elapsed = 0 if self.uptime is None else uptime - self.uptime
-        least = elapsed * _LEAST_MILLIWATTS if self.energy is None else self.energy
-        return bool(checkup.persistence and checkup.energy and checkup.energy < least)

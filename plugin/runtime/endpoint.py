@@ -1,4 +1,4 @@
-"""`/readyz` and the metrics, on `--http-endpoint`."""
+"""Serves `/readyz` and the metrics on `--http-endpoint`."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ from plugin.runtime.status import Status
 
 
 def serve_endpoint(address: tuple[str, int], metrics_path: str, status: Status) -> None:
-    """Raises OSError if the address is not to be had."""
+    """Start serving in the background. Raises OSError if the address cannot be bound."""
     metrics.ready.source = lambda: {(): status.summary().ready}
     metrics.problems.source = lambda: Counter((problem.reason,) for problem in status.problems)
 

@@ -17,6 +17,8 @@ MAX_BODY = 3 * 1024 * 1024  # The API server's own limit for a request.
 
 
 class Reply(NamedTuple):
+    """The status, body and content type of an HTTP response."""
+
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
@@ -27,17 +29,19 @@ def text(status: int, *lines: str) -> Reply:
 
 
 Routes = Mapping[str, Callable[[bytes], Reply]]
-"""By method and path, such as `GET /readyz`. Each is given the request's body."""
+"""Handlers by method and path, such as `GET /readyz`. Each is given the request's body."""
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """With no host, on every address of either family."""
+    """Open a listening socket. With no host, it listens on every IPv4 and IPv6 address."""
     if ":" in host or (not host and socket.has_dualstack_ipv6()):
         return socket.create_server((host, port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server((host, port))
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
+    """Serves a table of routes, with a thread for each connection."""
+
     daemon_threads = True
 
     def __init__(
@@ -46,7 +50,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
         routes: Routes,
         wrap: Callable[[socket.socket], socket.socket] = lambda connection: connection,
     ) -> None:
-        """`wrap` runs in each connection's own thread, and so may shake hands."""
+        """`wrap` runs in each connection's own thread, so it may block on a TLS handshake."""
         socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
         self.socket = listener
         self.routes = routes
@@ -62,6 +66,8 @@ class HttpServer(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Reads the requests of one connection, and answers each from the server's routes."""
+
     protocol_version = "HTTP/1.1"
     timeout = 120  # Longer than Go's clients keep an idle connection, so it is they who close it.
     wbufsize = -1  # Headers and body in one segment.

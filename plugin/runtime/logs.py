@@ -1,4 +1,4 @@
-"""Structured logs, as text or JSON. Each line carries the claim that it was written for."""
+"""Sets up structured logging, as text or JSON. Each line names the claim that it concerns."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ def context(**fields: str) -> Iterator[None]:
 
 
 class _Formatter(logging.Formatter):
-    """One line per record, whatever characters its values hold."""
+    """Formats each record as one line, whatever characters its values hold."""
 
     def __init__(self, *, as_json: bool) -> None:
         super().__init__()

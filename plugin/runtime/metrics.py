@@ -50,6 +50,9 @@ prepared_devices = Reading(
 ready = Reading("gpu_dra_ready", "1 if the node is ready, as /readyz says")
 problems = Reading("gpu_dra_problems", "Current problems", ("reason",))
 gpu_available = Reading("gpu_dra_gpu_available", "1 if the GPU is on offer", ("address",))
+gpu_state = Reading(
+    "gpu_dra_gpu_state", "1 for each GPU's state and its reason", ("address", "state", "reason")
+)
 rebinds = Counter("gpu_dra_rebinds_total", "Binds and unbinds", ("operation", "result"))
 rebind_duration = Histogram(
     "gpu_dra_rebind_duration_seconds", "Time that we waited for a bind or unbind", ("operation",)

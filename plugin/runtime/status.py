@@ -1,4 +1,4 @@
-"""The one record of what is wrong on this node. Every report of status is derived from it."""
+"""Collects the node's current problems. Readiness, Events and the Node condition come from them."""
 
 import logging
 import threading
@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 
 
 class Problem(Struct, frozen=True):
+    """One thing that is wrong on the node."""
+
     reason: str  # CamelCase, for conditions and Events.
     message: str
     blocking: bool = False
@@ -22,10 +24,10 @@ class Problem(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """The status at one moment."""
+    """The node's problems at one moment, and whether it is ready."""
 
     problems: tuple[Problem, ...]
-    """Those that block come first, and among them those that are news."""
+    """Blocking problems come first. Within each group, unexpected ones come first."""
 
     @property
     def ready(self) -> bool:
@@ -42,6 +44,8 @@ class Summary(Struct, frozen=True):
 
 
 class Status:
+    """Holds the problems that each component reports, and tells listeners of changes."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_source: dict[str, tuple[Problem, ...]] = {}
@@ -51,7 +55,7 @@ class Status:
         self._listeners.append(listener)
 
     def report(self, source: str, *problems: Problem) -> None:
-        """Replace all that `source` said before."""
+        """Replace the problems that `source` reported before. With none, clear them."""
         with self._lock:
             before = self._by_source.get(source, ())
             if problems == before:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -33,29 +32,6 @@ def spawn(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=supervised, name=name, daemon=True)
     thread.start()
     return thread
-
-
-def stop_signal(*, on_hangup: bool = True) -> threading.Event:
-    """An event that any of the signals which stop a Go program sets.
-
-    Not by a handler: that runs only when the main thread wakes, and may interrupt it while it holds
-    the event's own lock.
-    """
-    stopping, numbers = threading.Event(), {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (*numbers, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-
-    def listen() -> None:
-        # To a device plugin SIGHUP means reload, and we follow our files anyway.
-        while os.read(reader, 1)[0] not in numbers and not on_hangup:
-            pass
-        stopping.set()
-
-    spawn("signals", listen)
-    return stopping
 
 
 def in_parallel(act: Callable[[T], R], items: Collection[T]) -> list[R]:
