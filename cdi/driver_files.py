@@ -61,6 +61,8 @@ _ELF_32_BIT = b"\x7fELF\x01"
 
 @dataclass(frozen=True)
 class Library:
+    """One shared library of the driver."""
+
     path: str
     aliases: tuple[str, ...]
     """The names of the links to it, its SONAME among them."""
@@ -72,18 +74,20 @@ class Library:
 
 @dataclass(frozen=True)
 class DriverFiles:
+    """The files of one driver installation, as a scan of its root found them."""
+
     root: Root
     version: str
     nvml: str
     libraries: tuple[Library, ...]
     others: dict[str, str]
-    """Where a container needs each further file, and where it is under the root."""
+    """Programs, firmware and configuration: each path in the container, to its path in the root."""
     folders: tuple[str, ...]
     """The folders that were searched: a change to the driver changes one of them."""
 
 
 def library_dirs(root: Root, extra: Sequence[str]) -> list[str]:
-    """Where libraries are looked for, best first."""
+    """Return the folders to search for libraries, best first."""
     cache = root.read("/etc/ld.so.cache")
     cached = re.findall(rb"\0(/[^\0]*)/" + re.escape(NVML.encode()) + rb"(?=\0)", cache)
     return list(dict.fromkeys([*extra, *_LIBRARY_DIRS, *map(os.fsdecode, cached)]))
@@ -109,14 +113,14 @@ def scan_driver(root: Root, extra_dirs: Sequence[str] = ()) -> DriverFiles | Non
 
 
 class _Search:
-    """Lists each folder once, and remembers which."""
+    """Finds files by pattern under a root, and caches the listing of each folder."""
 
     def __init__(self, root: Root) -> None:
         self.root = root
         self.listings: dict[str, list[str]] = {}
 
     def files(self, folders: Iterable[str], *patterns: str) -> Iterator[tuple[str, str]]:
-        """The name of each match, and the file that it resolves to."""
+        """Yield the name of each match, and the path that it resolves to."""
         for folder in folders:
             if (real := self.root.resolve(folder)) is None:
                 continue

@@ -1,4 +1,4 @@
-"""Files that a reader sees whole or not at all."""
+"""Writes and removes files atomically, so that a reader never sees half of one."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The container edits that make an NVIDIA driver and its GPUs usable."""
+"""Builds the CDI container edits that make an NVIDIA driver and its GPUs usable."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -48,14 +48,14 @@ NEWEST_HOOKS = ("update-application-profile",)
 
 
 def driver_edits(files: DriverFiles, hook: str | None, lacking: Collection[str] = ()) -> Edits:
-    """What stays the same for as long as the driver does. `hook` is a path on the host."""
+    """Return the edits that last as long as the driver does. `hook` is a path on the host."""
     libraries = _through_hook(files, hook, lacking) if hook else _without_hook(files)
     others = (Mount(files.root.on_host(path), to, READ_ONLY) for to, path in files.others.items())
     return NO_OTHER_GPUS + libraries + Edits(mounts=tuple(others))
 
 
 def shared_edits(driver_root: Root, dev_root: Root) -> Edits:
-    """Control nodes and sockets. They come and go under one driver, so look for them each time."""
+    """Return edits for the control nodes and sockets, which come and go under one driver."""
     mounts = []
     for socket in SOCKETS:
         if path := driver_root.resolve(socket) or driver_root.resolve(f"/var{socket}"):
@@ -64,7 +64,7 @@ def shared_edits(driver_root: Root, dev_root: Root) -> Edits:
 
 
 def device_nodes(dev_root: Root, paths: Iterable[str]) -> Edits:
-    """Those of the nodes that exist. The container's own copies are open to any user in it."""
+    """Return edits for the nodes that exist. Any user in the container may open them."""
     found = ((path, dev_root.resolve(path)) for path in paths)
     nodes = (
         DeviceNode(path, dev_root.on_host(real), file_mode=0o666) for path, real in found if real
@@ -73,7 +73,7 @@ def device_nodes(dev_root: Root, paths: Iterable[str]) -> Edits:
 
 
 def drm_links(hook: str, address: str, nodes: Edits) -> Edits:
-    """The names in /dev/dri/by-path by which graphics programs find the GPU's DRM nodes."""
+    """Return a hook that links /dev/dri/by-path, where graphics programs find DRM nodes."""
     names = (basename(node.path) for node in nodes.device_nodes)
     links = [
         f"../{name}::/dev/dri/by-path/pci-{address}-{kind}"
@@ -85,19 +85,22 @@ def drm_links(hook: str, address: str, nodes: Edits) -> Edits:
 
 
 def capability_node(dev_root: Root, major: int, minor: int) -> Edits:
-    """By its numbers, since the host has such a node only once a program has asked for it."""
+    """Return a MIG capability node by its numbers, since the host creates it only on demand."""
     path = f"{CAPABILITY_NODE}{minor}"
     return Edits(device_nodes=(DeviceNode(path, dev_root.on_host(path), "c", major, minor, 0o444),))
 
 
 def extra_edits(name: str, driver_root: Root, dev_root: Root, host: Root) -> Edits:
+    """Return the edits for `gdrcopy`, `gds` or `mofed`; none if its device nodes are missing."""
     folder, pattern, files = _EXTRAS[name]
     edits = Edits()
     for root in (host, dev_root):  # Some of these modules are the host's, and some the driver's.
         names = (entry for entry in root.listdir(folder) if re.fullmatch(pattern, entry))
         if (found := device_nodes(root, (f"{folder}/{entry}" for entry in names))) != Edits():
             edits = found
-    for path in files if edits != Edits() else ():
+    if edits == Edits():
+        return edits
+    for path in files:
         if owner := next((root for root in (driver_root, host) if root.exists(path)), None):
             edits += Edits(mounts=(Mount(owner.on_host(path), path, READ_ONLY),))
     return edits
@@ -109,7 +112,7 @@ def _links(library: Library) -> list[str]:
 
 
 def _without_hook(files: DriverFiles) -> Edits:
-    """Nothing can make links or run ldconfig, so mount each name where loaders look anyway."""
+    """Mount each library name where loaders search, since nothing can link or run ldconfig."""
     mounts = (
         Mount(files.root.on_host(library.path), f"{folder}/{name}", READ_ONLY)
         for folder in _LOADER_DIRS

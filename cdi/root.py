@@ -1,4 +1,4 @@
-"""A directory tree that the container runtime and this process know under different paths."""
+"""Reads a directory tree, such as the host's `/`, that is mounted at another path for us."""
 
 import errno
 import os
@@ -9,7 +9,10 @@ _MAX_LINKS = 40
 
 @dataclass(frozen=True)
 class Root:
-    """Methods take and return paths inside the tree, such as `/usr/lib64`."""
+    """A directory tree that the container runtime and this process see at different paths.
+
+    Methods take and return paths inside the tree, such as `/usr/lib64`.
+    """
 
     host: str
     """Where the container runtime finds the tree. Only this may appear in a spec."""
@@ -45,7 +48,8 @@ class Root:
                     continue
                 if (links := links + 1) > _MAX_LINKS:
                     return None
-                resolved = "" if target.startswith("/") else resolved
+                if target.startswith("/"):
+                    resolved = ""
                 pending += target.split("/")[::-1]
         return resolved or "/"
 

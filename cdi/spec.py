@@ -1,4 +1,4 @@
-"""The parts of the CDI format that we write, and its rules."""
+"""The structures of a CDI spec file, limited to the fields that we write."""
 
 import re
 
@@ -14,11 +14,14 @@ _NAME = re.compile(r"[A-Za-z0-9]([\w.:-]*[A-Za-z0-9])?", re.ASCII)
 
 
 class _Part(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    pass
+    """The base of every CDI structure: camelCase keys, with defaults left out."""
 
 
 class DeviceNode(_Part, frozen=True):
-    """With no major number, the runtime reads it from `host_path` as each container starts."""
+    """A device file to create in the container.
+
+    With no major number, the runtime reads it from `host_path` as each container starts.
+    """
 
     path: str
     host_path: str
@@ -29,12 +32,16 @@ class DeviceNode(_Part, frozen=True):
 
 
 class Mount(_Part, frozen=True):
+    """A bind mount from the host into the container."""
+
     host_path: str
     container_path: str
     options: tuple[str, ...]
 
 
 class Hook(_Part, frozen=True):
+    """A program that the runtime runs on the host as it creates the container."""
+
     hook_name: str
     path: str
     args: tuple[str, ...]
@@ -42,6 +49,8 @@ class Hook(_Part, frozen=True):
 
 
 class Edits(_Part, frozen=True):
+    """Changes to a container: variables, device nodes, mounts and hooks."""
+
     env: tuple[str, ...] = ()
     device_nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
@@ -57,6 +66,8 @@ class Edits(_Part, frozen=True):
 
 
 class Device(_Part, frozen=True):
+    """A named CDI device, with the edits that a container gets for it."""
+
     name: str
     container_edits: Edits
 
@@ -68,7 +79,10 @@ class Device(_Part, frozen=True):
 
 
 class Spec(_Part, frozen=True):
-    """`container_edits` apply to a container that gets any of the devices."""
+    """One CDI spec file.
+
+    `container_edits` apply to a container that gets any of the devices.
+    """
 
     cdi_version: str
     kind: str

@@ -1,1 +1,1 @@
-"""The machine: sysfs, NVML, the driver's files and our own state on disk."""
+"""Reads and changes the host: sysfs, /proc, NVML, the driver's files and its programs."""

@@ -1,4 +1,4 @@
-"""Writes to the PCI driver core, one write at a time for each GPU."""
+"""Binds and unbinds PCI drivers through sysfs, with one write at a time for each GPU."""
 
 import fcntl
 import os
@@ -13,11 +13,11 @@ from plugin.runtime.timing import Deadline
 
 
 class Binder:
-    """Acts on the functions of one GPU's card.
+    """Binds and unbinds the PCI functions of one GPU's card.
 
-    A write that timed out still lands later, and until then the driver link lies. So each write's
-    child inherits a lock on the GPU's marker file. While that child lives, nobody starts another
-    write: not we, and not a successor, even one in another PID namespace.
+    A write that timed out still lands later, and until then the driver link is wrong. So each
+    write's child inherits a lock on the GPU's marker file. While that child lives, nobody starts
+    another write: not we, and not a successor, even one in another PID namespace.
     """
 
     def __init__(
@@ -29,11 +29,12 @@ class Binder:
         self._deadline = deadline
 
     def require_idle(self) -> None:
+        """Raise StillRunning if an earlier write for this GPU has not returned."""
         with self._lock():
             pass
 
     def override(self, address: str) -> str | None:
-        """Even this read blocks, on some kernels, while the device hangs for someone else."""
+        """Read `driver_override` in a child: on some kernels it blocks while a rebind hangs."""
         path = self._pci / "devices" / address / "driver_override"
         text = self._run(f"the read of driver_override of {address}", "cat", path).strip()
         return None if text in ("(null)", "") else text
@@ -49,7 +50,7 @@ class Binder:
             self._run(f"the unbind of {address} from {driver}", "tee", path, address)
 
     def bind(self, address: str, driver: str) -> None:
-        """By name, because `drivers_probe` reports success whatever comes of it."""
+        """Bind to the driver by name, because `drivers_probe` reports success even if it fails."""
         path = self._pci / "drivers" / driver / "bind"
         with _measured("bind"):
             self._run(f"the bind of {address} to {driver}", "tee", path, address)

@@ -1,4 +1,4 @@
-"""Runs programs that may never return."""
+"""Runs child processes with a deadline, since one may hang in the kernel for ever."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ _HOST_PATH = "/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin:/run/current-system/sw/bin"
 
 
 class StillRunning(PluginError):
-    """The child was left to itself. Whatever it was asked to do may yet happen."""
+    """A child did not end by its deadline. What it was asked to do may still happen."""
 
 
 def run_child(
@@ -57,7 +57,7 @@ def run_child(
 
 
 def checked(what: str, status: int, output: str) -> str:
-    """A program's output, or if it has failed an error with its last line."""
+    """Return a program's output, or raise with its last line if the program failed."""
     if status:
         last_line = output.strip().rpartition("\n")[2] or f"exit status {status}"
         raise PluginError(f"{what} failed: {last_line}")

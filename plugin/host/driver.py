@@ -20,7 +20,7 @@ Stamp = tuple[int, int, int] | None
 
 
 def stamp(path: str) -> Stamp:
-    """Differs once a file has been changed or replaced, or a folder's entries have."""
+    """Return a value that changes when a file, or a folder's list of entries, is changed."""
     try:
         found = os.stat(path)
     except OSError:
@@ -30,6 +30,8 @@ def stamp(path: str) -> Stamp:
 
 @dataclass(frozen=True)
 class DriverSettings:
+    """The settings that say where to find the driver and the CDI hook."""
+
     root: str
     """As the host sees it, or AUTO."""
     mount: str
@@ -38,12 +40,14 @@ class DriverSettings:
     library_dirs: tuple[str, ...] = ()
     hook: str = ""
     spare_hook: str = ""
-    """One of our own on the host, for a host that has none."""
+    """The host path of our image's copy of the hook, used if the host has no other."""
     disabled_hooks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Driver:
+    """An installed NVIDIA driver: its files, and the CDI edits that containers need for it."""
+
     files: DriverFiles
     dev_root: Root
     edits: Edits
@@ -59,21 +63,25 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class _Look:
+class _Scan:
+    """The result of the last scan for the driver, and what shows whether it is out of date."""
+
     driver: Driver | None = None
     paths: tuple[str, ...] = ()
     stamps: list[Stamp] = field(default_factory=list)
     basis: object = None
-    """What else the choice of driver rests on."""
+    """The settings and the kernel module's version at the time of the scan."""
 
 
 class DriverFinder:
+    """Finds the installed driver, and scans again when its files or the settings change."""
+
     def __init__(self, settings: DriverSettings, host: Root, sysfs: Sysfs) -> None:
         self._settings = settings
         self._host = host
         self._sysfs = sysfs
         self._mount_may_be_stale = False
-        self._last = _Look()
+        self._last = _Scan()
 
     def configure(self, settings: DriverSettings) -> None:
         self._settings = settings
@@ -82,19 +90,20 @@ class DriverFinder:
         """The driver as it is now. Its files are scanned again only after they have changed."""
         last = self._last
         # Stamps come before the scan. If that finds other paths to watch, they differ next time
-        # and earn one more, which catches whatever an installer wrote during this one.
-        stamps, basis = list(map(stamp, last.paths)), (self._settings, self._sysfs.module_version())
+        # and cause another scan, which catches whatever an installer wrote during this one.
+        stamps = list(map(stamp, last.paths))
+        basis = (self._settings, self._sysfs.module_version())
         driver, paths = last.driver, last.paths
         if driver is None or (stamps, basis) != (last.stamps, last.basis):
             driver = self._find()
             paths = self._paths(driver) if driver else ()
         if driver and (shared := shared_edits(driver.files.root, driver.dev_root)) != driver.shared:
             driver = replace(driver, shared=shared)
-        self._last = _Look(driver, paths, stamps, basis)
+        self._last = _Scan(driver, paths, stamps, basis)
         return driver
 
     def is_unchanged(self, driver: Driver | None) -> bool:
-        """Much quicker than `current`, and safe to call beside it."""
+        """Whether `driver` is still current. This is quick, and safe to call during `current`."""
         last = self._last
         return (
             bool(driver) and driver == last.driver and list(map(stamp, last.paths)) == last.stamps
@@ -109,7 +118,7 @@ class DriverFinder:
         return root.in_view(found or _PERSISTENCED)
 
     def watched_paths(self) -> list[str]:
-        """Where a change would mean that the driver has come or gone."""
+        """Return the paths at which a change means that the driver has come or gone."""
         if driver := self._last.driver:
             return [driver.nvml_library]
         return [self._host.in_view(root) for root in self._roots()]
@@ -123,7 +132,7 @@ class DriverFinder:
         )
 
     def _paths(self, driver: Driver) -> tuple[str, ...]:
-        """NVML, and the folders in which files, nodes, sockets, hooks and drivers come and go."""
+        """Return the paths to stamp: NVML, and each folder whose entries affect the result."""
         root = driver.files.root
         sockets = (f"{prefix}{dirname(path)}" for prefix in ("", "/var") for path in SOCKETS)
         others = (f"{other}/usr" for other in self._roots())
@@ -156,7 +165,8 @@ class DriverFinder:
         files = min(filter(None, scans), key=lambda files: files.version != module, default=None)
         if files is None:
             return None
-        self._mount_may_be_stale |= files.root.view != self._settings.mount
+        if files.root.view != self._settings.mount:
+            self._mount_may_be_stale = True
         hook, left_out = self._hook()
         return Driver(
             files,
@@ -168,7 +178,7 @@ class DriverFinder:
         )
 
     def _dev_root(self, driver_root: Root) -> Root:
-        """A driver container has its own /dev. Any other driver uses the host's."""
+        """Return the root that holds /dev: a driver container's own, or else the host's."""
         if given := self._settings.dev_root:
             if given == self._settings.root:
                 return driver_root

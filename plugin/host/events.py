@@ -1,4 +1,4 @@
-"""Waits until the machine may have changed. Events say only that it is worth looking again."""
+"""Waits for a sign that the host has changed. An event only prompts the caller to scan again."""
 
 import logging
 import os
@@ -16,13 +16,13 @@ log = logging.getLogger(__name__)
 _CHANGES = (
     flags.CREATE | flags.DELETE | flags.MOVED_TO | flags.MOVED_FROM | flags.CLOSE_WRITE
 ) | flags.DELETE_SELF
-_SETTLE_SECONDS = 0.02  # Events come in bursts.
+_DEBOUNCE_SECONDS = 0.02  # Events come in bursts.
 
 
 class HostEvents:
     """Listens to PCI uevents, the mount table, and the folders that hold given paths.
 
-    A source that is not to be had costs only time, since the caller also looks periodically.
+    An unavailable source only delays a reaction, since the caller also scans periodically.
     """
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class HostEvents:
     def wait(self, seconds: float) -> None:
         if not self._poll.poll(seconds * 1000):
             return
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(_DEBOUNCE_SECONDS)
         if self._inotify is not None:
             self._inotify.read(timeout=0)
         with suppress(OSError):  # An overflow lost events, which we would not have read anyway.

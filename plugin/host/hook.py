@@ -1,4 +1,4 @@
-"""nvidia-cdi-hook: which one containers get, and what it can do. Runtimes run it from the host."""
+"""Chooses the nvidia-cdi-hook that runtimes run on the host, and finds which subcommands it has."""
 
 import logging
 from collections.abc import Collection
@@ -15,7 +15,7 @@ USUAL_HOOKS = ("/usr/local/nvidia/toolkit/nvidia-cdi-hook", str(_IN_IMAGE))
 
 
 def export_hook(data_dir: Path, source: Path = _IN_IMAGE) -> str:
-    """Copy the image's to where the host sees it, and return that path; empty if there is none."""
+    """Copy the image's hook to the host, and return its path there; empty if there is none."""
     target = data_dir / source.name
     try:
         ensure_content(target, source.read_bytes(), mode=0o755)
@@ -48,7 +48,10 @@ def choose_hook(host: Root, given: str, spare: str) -> tuple[str | None, Collect
 
 
 def _lacking(root: Root, path: str) -> Collection[str]:
-    """Going by the names in its binary. The GPU Operator puts a script in front of that."""
+    """Return the subcommands whose names are missing from the hook's binary.
+
+    The GPU Operator installs a wrapper script, and keeps the binary beside it as `.real`.
+    """
     for candidate in (path, f"{path}.real"):
         if (program := root.read(candidate)).startswith(b"\x7fELF"):
             return [name for name in NEWER_HOOKS + NEWEST_HOOKS if name.encode() not in program]

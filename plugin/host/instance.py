@@ -33,7 +33,10 @@ def try_lock(descriptor: int) -> bool:
 
 
 class InstanceLock:
-    """Held until the process ends, however it ends. No child inherits it."""
+    """The file lock that lets only one daemon use the data folder.
+
+    It is held until the process ends, however it ends. No child inherits it.
+    """
 
     def __init__(self, data_dir: Path) -> None:
         self._path = data_dir / "daemon.lock"
@@ -50,7 +53,7 @@ class InstanceLock:
         return try_lock(self._descriptor)
 
     def acquire(self, status: Status, stopping: threading.Event) -> bool:
-        """Wait for our turn. False if we were told to stop first."""
+        """Wait for the lock, and for any rival plugin to stop. False if `stopping` comes first."""
         while problem := self._obstacle():
             status.report("instance", problem)
             if stopping.wait(_POLL_SECONDS):

@@ -1,4 +1,4 @@
-"""The driver's lines in the kernel's log, which tells of every GPU without holding any open."""
+"""Reads the driver's errors from the kernel's log, which covers every GPU without opening any."""
 
 import errno
 import os
@@ -27,6 +27,8 @@ _FILE_POLL_SECONDS = 0.25
 
 
 class Xid(NamedTuple):
+    """An XID error that the driver has logged for a GPU."""
+
     sequence: int
     address: str
     number: int
@@ -35,7 +37,10 @@ class Xid(NamedTuple):
 
 
 class Complaint(NamedTuple):
-    """Any other error about a GPU, such as "RmInitAdapter failed!". NVML can tell what it means."""
+    """A logged GPU error that is not an XID, such as "RmInitAdapter failed!".
+
+    Only an NVML probe can tell whether the GPU is faulty.
+    """
 
     sequence: int
     address: str
@@ -43,6 +48,8 @@ class Complaint(NamedTuple):
 
 
 class ModuleLoaded(NamedTuple):
+    """The line that the nvidia module logs when it is loaded."""
+
     sequence: int
 
 
@@ -70,8 +77,10 @@ def parse_record(line: bytes) -> Record | None:
 
 
 class KernelLog:
+    """Follows /dev/kmsg, and yields the driver's records."""
+
     def __init__(self, path: str) -> None:
-        """Raises OSError."""
+        """Open the log. Raises OSError."""
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         if os.isatty(self._descriptor):  # Nodes in containers often link it to the console.
             os.close(self._descriptor)
@@ -80,7 +89,7 @@ class KernelLog:
         self._at_end_of_file = False
 
     def unread(self) -> Iterator[Record]:
-        """At first, all that the kernel still has. Raises OSError."""
+        """Yield the new records, which at first are all that the kernel has. Raises OSError."""
         while True:
             try:
                 data = os.read(self._descriptor, 65536)

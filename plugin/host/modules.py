@@ -15,12 +15,14 @@ _ALIAS = "alias vfio_pci:"
 
 
 class VfioModules:
+    """Finds the VFIO module that best fits a PCI function, and loads it on the host."""
+
     def __init__(self, host: Root, sysfs: Sysfs) -> None:
         self._host = host
         self._sysfs = sysfs
 
     def driver_for(self, address: str, deadline: Deadline) -> str:
-        """The driver's name in sysfs, once it is loaded."""
+        """Load the function's VFIO module if need be, and return its driver's name in sysfs."""
         module = self._best_module(self._sysfs.modalias(address).removeprefix("pci:"))
         if not self._loaded_driver(module):
             # The host's own modprobe knows its modules' compression and its options for them.
@@ -31,7 +33,7 @@ class VfioModules:
         raise PluginError(f"the module {module} did not register a driver; load it on the host")
 
     def _best_module(self, modalias: str) -> str:
-        """A variant driver names the device exactly, where vfio-pci has only wildcards."""
+        """Prefer a variant driver, whose alias names the device, to vfio-pci's wildcards."""
         table = os.fsdecode(self._host.read(f"/lib/modules/{platform.release()}/modules.alias"))
         aliases = (
             line[len(_ALIAS) :].split() for line in table.splitlines() if line.startswith(_ALIAS)

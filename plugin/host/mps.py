@@ -1,7 +1,7 @@
-"""An MPS control daemon's folder, which the plugin and the daemon's keeper share.
+"""An MPS control daemon's folder, which the plugin and the daemon's supervisor share.
 
-The plugin asks for a daemon by writing `order.json`, and for its end by deleting that. The keeper
-holds `lock` for as long as it lives, and answers in `status`.
+The plugin starts a daemon by writing its spec to `order.json`, and stops it by deleting that file.
+The supervisor holds `lock` for as long as it runs, and reports the outcome in `status`.
 """
 
 import fcntl
@@ -22,9 +22,11 @@ READY = "ready"
 _LONGEST_FOLDER = 64  # Of a socket's 107 bytes, the rest are for the daemon's own names.
 
 
-class Order(Struct, frozen=True):
+class MpsSpec(Struct, frozen=True):
+    """The GPUs, driver and limits with which a supervisor starts an MPS control daemon."""
+
     driver_root: str
-    """As the keeper sees it."""
+    """As the supervisor sees it."""
     library_dir: str
     uuids: tuple[str, ...]
     commands: tuple[str, ...]
@@ -32,18 +34,25 @@ class Order(Struct, frozen=True):
 
 
 class MpsFolder:
+    """The files of one MPS control daemon, and the means to send it commands."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.order, self.status, self.lock = path / "order.json", path / "status", path / "lock"
-        self.pipe, self.log, self.shm = path / "pipe", path / "log", path / "shm"
+        self.spec = path / "order.json"
+        self.order = self.spec  # The released name.
+        self.status = path / "status"
+        self.lock = path / "lock"
+        self.pipe = path / "pipe"
+        self.log = path / "log"
+        self.shm = path / "shm"
 
     def said(self) -> str:
-        """READY, the daemon's error, or nothing yet."""
+        """Return the supervisor's status: READY, an error, or an empty string if none yet."""
         with suppress(OSError):
             return self.status.read_text(errors="replace")
         return ""
 
-    def has_keeper(self) -> bool:
+    def has_supervisor(self) -> bool:
         with suppress(FileNotFoundError), open(self.lock) as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -52,11 +61,14 @@ class MpsFolder:
             fcntl.flock(lock, fcntl.LOCK_UN)
         return False
 
+    has_keeper = has_supervisor  # The released name.
+
     @contextmanager
     def environment(self) -> Iterator[dict[str, str]]:
-        """A folder too deep for sockets is reached through a descriptor.
+        """Yield the variables that point MPS programs at this folder.
 
-        That is the last resort: a server runs as its client's user, and only root may go that way.
+        A path too long for a socket is replaced by one through /proc and a descriptor. That is a
+        last resort: an MPS server runs as its client's user, and only root may follow such a path.
         """
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -89,6 +101,6 @@ class MpsFolder:
 
 
 def _in_whole_gibibytes(amount: str) -> str:
-    """The daemon shows a memory limit so, rounded down, from 1024M on."""
+    """Format a memory limit as the daemon shows it: from 1024M on, rounded down to G."""
     mebibytes = int(amount.removesuffix("M"))
     return f"{mebibytes // 1024}G" if amount.endswith("M") and mebibytes >= 1024 else amount

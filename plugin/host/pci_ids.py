@@ -1,4 +1,4 @@
-"""Product names from the PCI ID database, for GPUs that NVML cannot see."""
+"""Looks up product names in the PCI ID database, for GPUs that NVML cannot see."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ _DATABASES = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids")
 
 
 class PciIds:
+    """A cache of NVIDIA's product names from the first `pci.ids` file that has each."""
+
     def __init__(self, roots: Sequence[Root]) -> None:
         self._roots = roots
         self._names: dict[int, str | None] = {}

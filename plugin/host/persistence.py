@@ -1,4 +1,4 @@
-"""Persistence mode, which keeps a GPU open and so blocks its unbind."""
+"""Restores a GPU's persistence mode, which is turned off for an unbind as it holds the GPU open."""
 
 import logging
 
@@ -11,16 +11,16 @@ DAEMON = "nvidia-persistenced"[:15]  # As the kernel cuts a process's name.
 
 
 def restore(nvml: Nvml, library: str, address: str, deadline: Deadline, *, legacy: bool) -> None:
-    """Turn it on through nvidia-persistenced, or with `legacy` by the kernel's own flag.
+    """Turn persistence mode on through nvidia-persistenced, or with `legacy` in the kernel.
 
-    The flag also serves if that daemon does not take back a GPU that has been away.
+    The kernel's flag is also the fallback if that daemon refuses a GPU that was rebound.
     """
     if not legacy:
         try:
             nvml.call(library, "set_persistence", address, deadline, enabled=True)
             return
         except NvmlError as error:
-            if error.kind:
+            if error.kind:  # A hang or a lost GPU, and not the daemon's refusal.
                 raise
             log.warning("nvidia-persistenced does not take %s back: %s", address, error)
     nvml.call(library, "set_persistence", address, deadline, enabled=True, legacy=True)

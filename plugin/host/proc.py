@@ -1,4 +1,4 @@
-"""The host's /proc: its boot id, MIG capabilities, and who has a device open."""
+"""Reads the host's /proc: its boot id, MIG capabilities, running pods, and who has a file open."""
 
 import ctypes
 import os
@@ -21,27 +21,33 @@ INVISIBLE = (
 
 _MIG_FOLDER = "driver/nvidia/capabilities/gpu{}/mig"
 _PF_KTHREAD = 0x200000
-_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE = -100, 0x4000, 0x101
+_AT_FDCWD = -100
+_AT_STATX_DONT_SYNC = 0x4000
+_STATX_TYPE_AND_INODE = 0x101
 _libc = ctypes.CDLL(None, use_errno=True)
 
 FileId = tuple[int, ...]
 
 
 def file_id(path: str) -> FileId | None:
-    """A device's number, which is the same through every node and in every container.
+    """Identify a file: a device by its numbers, which are the same in every container.
 
-    Anything else is known by its inode. A plain stat() would hang on a file of a dead NFS server.
+    Any other file is identified by its inode. A plain stat() would hang on a dead NFS server.
     """
     answer = ctypes.create_string_buffer(256)
     if _libc.statx(
         _AT_FDCWD, os.fsencode(path), _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE, answer
     ):
         return None
+    # Of struct statx: stx_mode, stx_ino, the two stx_rdev numbers and the two stx_dev numbers.
     mode, inode, *numbers = struct.unpack_from("=28xH2xQ88x4I", answer)
-    return tuple(numbers[:2]) if stat.S_ISCHR(mode) else (*numbers[2:], inode)
+    device, file_system = numbers[:2], numbers[2:]
+    return tuple(device) if stat.S_ISCHR(mode) else (*file_system, inode)
 
 
 class Holder(Struct, frozen=True):
+    """A process that has a device file open."""
+
     pid: int
     name: str
     path: str
@@ -51,6 +57,8 @@ class Holder(Struct, frozen=True):
 
 
 class Proc:
+    """Answers questions about the host's processes and the driver from procfs."""
+
     def __init__(self, host: Root) -> None:
         # Under the host's root it is the host's own procfs, whatever our PID namespace.
         self._root = Path(host.in_view("/proc") if host.exists("/proc/sys") else "/proc")
@@ -63,8 +71,9 @@ class Proc:
         return (self._root / "sys/kernel/random/boot_id").read_text().strip()
 
     def mig_layout(self, minor: int) -> frozenset[tuple[str, int]]:
-        """Changes when MIG instances come or go, and can be read without opening the GPU."""
-        folder, found = f"{self._root}/{_MIG_FOLDER.format(minor)}", set()
+        """Return a value that changes when MIG instances come or go, without opening the GPU."""
+        folder = f"{self._root}/{_MIG_FOLDER.format(minor)}"
+        found = set()
         with suppress(OSError):
             for gi in os.listdir(folder):
                 for entry in os.scandir(f"{folder}/{gi}"):
@@ -87,7 +96,7 @@ class Proc:
         return f"{folder}/access", f"{folder}/ci{ci}/access"
 
     def sees_host(self) -> bool:
-        """Kernel threads show only in the host's PID namespace, where the first has PID 2."""
+        """Whether this is the host's PID namespace, where PID 2 is a kernel thread."""
         try:
             flags = int((self._root / "2/stat").read_bytes().rpartition(b")")[2].split()[6])
         except (OSError, IndexError, ValueError):
@@ -110,7 +119,7 @@ class Proc:
         return uids
 
     def holders(self, files: Collection[FileId]) -> list[Holder]:
-        """Raises rather than give an answer that may be incomplete."""
+        """List the processes that have any of the files open. Raises if some may be hidden."""
         if not self.sees_host():
             raise PluginError(INVISIBLE)
         pids = sorted(int(name) for name in os.listdir(self._root) if name.isdecimal())
@@ -145,6 +154,7 @@ def _field(file: Path, line: str) -> int:
 
 
 def _require_rights(link: str) -> None:
+    """Raise PermissionError if we may not follow the link. Other errors do not matter here."""
     try:
         os.readlink(link)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Reads the PCI bus.
+"""Reads GPUs, their drivers and their IOMMU groups from sysfs.
 
 These are plain file reads rather than libudev's. While a bind or unbind hangs, reading a device's
 `uevent` or `driver_override` hangs with it on some kernels, and libudev reads `uevent` for almost
@@ -19,6 +19,8 @@ _IORESOURCE_MEM_64 = 0x100000
 
 
 class Sysfs:
+    """A read-only view of the PCI bus and the kernel's modules."""
+
     def __init__(self, root: Path, product_name: Callable[[int], str | None]) -> None:
         self.root = root
         self._devices = f"{root}/bus/pci/devices"
@@ -37,14 +39,15 @@ class Sysfs:
             try:
                 seen[key] = self._seen[key] if key in self._seen else self._card(key[0])
             except (OSError, ValueError):
-                continue  # It is being added or removed; the next look will tell.
+                continue  # It is being added or removed; the next scan will tell.
         self._seen = seen
         return [card for card in seen.values() if card]
 
     def binding(self, address: str) -> Binding:
         link = f"{self._devices}/{address}/driver"
         try:
-            driver, serial = os.path.basename(os.readlink(link)), os.lstat(link).st_ino
+            driver = os.path.basename(os.readlink(link))
+            serial = os.lstat(link).st_ino
         except OSError:
             return Binding(None)
         return Binding(driver, serial, is_vfio_driver(driver) and self._vfio_has(address))
@@ -63,12 +66,12 @@ class Sysfs:
         )
 
     def iommu_group(self, address: str) -> str | None:
-        """VFIO's unsafe mode for machines with no IOMMU makes groups that isolate nothing."""
+        """Return the group's number. Those of VFIO's no-IOMMU mode isolate nothing, so None."""
         unsafe = self._optional(address, "iommu_group/name") == "vfio-noiommu"
         return None if unsafe else self._link(address, "iommu_group")
 
     def is_unreachable(self, address: str) -> bool:
-        """One that has fallen off the bus reads as all ones. Unlike the rest, this may wait."""
+        """Whether it has fallen off the bus, and so reads as all ones. This read may block."""
         if self._optional(address, "power/runtime_status") == "suspended":
             return False  # The read would wake it.
         with suppress(OSError), open(f"{self._devices}/{address}/config", "rb", 0) as config:
@@ -88,7 +91,7 @@ class Sysfs:
         return sum(name.startswith("virtfn") for name in _listdir(f"{self._devices}/{address}"))
 
     def has_kernel_display(self, address: str) -> bool:
-        """With modeset on, nvidia_drm holds the GPU from inside the kernel."""
+        """Whether nvidia_drm holds the GPU from inside the kernel, as it does with modeset on."""
         with suppress(OSError):
             modeset = Path(f"{self.root}/module/nvidia_drm/parameters/modeset").read_text()
             return modeset.startswith("Y") and bool(self.drm_nodes(address))
@@ -105,7 +108,7 @@ class Sysfs:
         return [f"/dev/dri/{name}" for name in _listdir(f"{self._devices}/{address}/drm")]
 
     def vfio_cdev(self, address: str) -> str | None:
-        """The name of its iommufd device. The entry exists without one too, but has no `dev`."""
+        """Return the name of its iommufd device, if any. Only such an entry has a `dev` file."""
         names = _listdir(f"{self._devices}/{address}/vfio-dev")
         return next((n for n in names if self._optional(address, f"vfio-dev/{n}/dev")), None)
 
@@ -167,7 +170,7 @@ class Sysfs:
 
 
 def _read(path: str) -> str:
-    """One page at most, as in all of sysfs. This is several times quicker than a text file."""
+    """Read a sysfs file, which is one page at most. This is several times quicker than open()."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return os.read(descriptor, 4096).decode().strip()

@@ -13,7 +13,10 @@ from plugin.runtime.timing import Deadline
 
 
 class Tools:
-    """Links to the driver's files go in `folder`. Its own folders also hold a foreign libc."""
+    """Runs driver programs, such as nvidia-smi, through a folder of links to the driver's files.
+
+    The driver's own folders cannot go on the library path, as they also hold another libc.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,6 +1,7 @@
 """Every release must take over the files of format version 1. Never write the fixture again.
 
-A daemon left them with a claim of every kind prepared, an XID on one GPU and a debt on another.
+A daemon left them with a claim of every kind prepared, an XID on one GPU and a pending undo on
+another.
 """
 
 import json
@@ -9,7 +10,7 @@ import shutil
 import zlib
 from pathlib import Path
 
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from tests.support.health import alter, wait_for_xids
 from tests.support.kinds import Scene
 

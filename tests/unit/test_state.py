@@ -4,12 +4,15 @@ import zlib
 import msgspec
 import pytest
 
-from plugin.claims.plan import Grant, Plan
-from plugin.host.state import FORMAT_VERSION, RecordFolder
-from plugin.model.claim import Allocation, Claim, ClaimRef
+from plugin.claims.plan import ClaimPlan, PlannedDevice
+from plugin.claims.store import ClaimStore
+from plugin.model.claim import Allocation, Claim
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.device import DeviceType
 from plugin.model.errors import PluginError
 from plugin.model.opaque import GpuConfig
+from plugin.state.codec import GpuCodec
+from plugin.state.folder import FORMAT_VERSION, RecordFolder
 
 
 class Record(msgspec.Struct):
@@ -49,12 +52,14 @@ def test_case_10_another_release_may_add_drop_and_space_fields(folder, tmp_path)
 @pytest.mark.parametrize("part", ["allocation", "config"])
 def test_case_10_a_claim_is_still_read_after_a_release_adds_a_field_to_it(tmp_path, part):
     allocation = Allocation("gpu", "gpu-0")
-    grant = Grant(allocation, DeviceType.GPU, "0000:4a:00.0", GpuConfig())
-    plan = Plan(Claim(ClaimRef("default", "job", "a"), (allocation,)), (grant,))
-    newer = msgspec.to_builtins(plan)
+    device = PlannedDevice(allocation, DeviceType.GPU, "0000:4a:00.0", GpuConfig())
+    plan = ClaimPlan(Claim(ClaimRef("default", "job", "a"), (allocation,)), (device,))
+    ClaimStore(tmp_path, GpuCodec([]), "boot").save(plan)
+    path = tmp_path / "claims/boot/a.json"
+    newer = json.loads(path.read_bytes())["record"] | {"phase": "of a later release"}
     newer["grants"][0][part]["added"] = True
-    (tmp_path / "a.json").write_bytes(envelope(json.dumps(newer).encode()))
-    assert RecordFolder(tmp_path, Plan, sync=False).load() == ({"a": plan}, [])
+    path.write_bytes(envelope(json.dumps(newer).encode()))
+    assert ClaimStore(tmp_path, GpuCodec([]), "boot").plans() == [plan]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""NVML, kept out of the daemon's process.
+"""Runs NVML in worker processes, outside the daemon.
 
 NVML opens every GPU that it can see, whichever it is asked about. It can hang on a lost GPU, its
 open files block an unbind and a module unload, and it cannot be reloaded after a driver upgrade.

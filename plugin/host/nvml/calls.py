@@ -1,4 +1,4 @@
-"""What the worker can do with a GPU. Results are plain JSON values."""
+"""The NVML queries and settings that a worker performs on a GPU. Results are plain JSON values."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -35,11 +35,12 @@ _NOT_ON_THIS_GPU = (
     pynvml.NVML_ERROR_INVALID_ARGUMENT,
     pynvml.NVML_ERROR_NO_PERMISSION,
 )
-_MAX_LINKS, _LINK_TO_SWITCH = pynvml.NVML_NVLINK_MAX_LINKS, pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+_MAX_LINKS = pynvml.NVML_NVLINK_MAX_LINKS
+_LINK_TO_SWITCH = pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
 
 
 def describe(gpu: Handle) -> dict[str, Any]:
-    """The fields of `Facts`. A failing query costs its field, unless the GPU is no use without."""
+    """Return the fields of `Facts`. An optional query that fails leaves its field None."""
     return {
         "uuid": pynvml.nvmlDeviceGetUUID(gpu),
         "minor": pynvml.nvmlDeviceGetMinorNumber(gpu),
@@ -51,8 +52,8 @@ def describe(gpu: Handle) -> dict[str, Any]:
 
 
 def modes(gpu: Handle) -> list[bool]:
-    """Persistence mode, MIG mode and the pending MIG mode. Much quicker than `describe`."""
-    pynvml.nvmlDeviceGetMinorNumber(gpu)  # Which any GPU that works can answer.
+    """Return persistence mode, MIG mode and pending MIG mode. Much quicker than `describe`."""
+    _require_responsive(gpu)
     mig_modes: Any = _if_supported(pynvml.nvmlDeviceGetMigMode, gpu) or (False, False)
     return list(map(bool, (_optional(pynvml.nvmlDeviceGetPersistenceMode, gpu), *mig_modes)))
 
@@ -63,17 +64,18 @@ def set_persistence(gpu: Handle, enabled: bool) -> None:
 
 
 def compute_mode(gpu: Handle, mode: int | None = None) -> int:
-    """Set it if one is given."""
+    """Return the compute mode, after setting it if `mode` is given."""
     if mode is not None:
         pynvml.nvmlDeviceSetComputeMode(gpu, mode)
     return int(pynvml.nvmlDeviceGetComputeMode(gpu))
 
 
 def checkup(gpu: Handle) -> dict[str, Any]:
-    """The fields of `Checkup`. A query that the GPU should answer, and does not, fails it."""
-    pynvml.nvmlDeviceGetMinorNumber(gpu)
+    """Return the fields of `Checkup`. Raises if a query that the GPU supports fails."""
+    _require_responsive(gpu)
     recovery = _optional(_recovery_action, gpu) or 0
-    ask = _optional if recovery else _if_supported  # The driver's own word must get through.
+    # If the driver asks for a recovery, no other failing query may hide that.
+    ask = _optional if recovery else _if_supported
     rows: Any = ask(pynvml.nvmlDeviceGetRemappedRows, gpu) or (0, 0, False, False)
     return {
         "recovery": recovery,
@@ -85,10 +87,15 @@ def checkup(gpu: Handle) -> dict[str, Any]:
 
 
 def watch(gpu: Handle) -> Iterator[int]:
-    """Each XID from now on."""
+    """Register for the GPU's XID events, and return an endless iterator of their numbers."""
     events = pynvml.nvmlEventSetCreate()
     pynvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, events)
     return _xids(events)
+
+
+def _require_responsive(gpu: Handle) -> None:
+    """Raise NVMLError unless the GPU answers a query that every working GPU supports."""
+    pynvml.nvmlDeviceGetMinorNumber(gpu)
 
 
 def _xids(events: Handle) -> Iterator[int]:
@@ -131,7 +138,9 @@ def _link_peer(gpu: Handle, link: int) -> object:
     if _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link) == _LINK_TO_SWITCH:
         return "switch"
     pci: Any = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, link)
-    return pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    if pci is None:
+        return None
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
 
 def _cuda_version(_gpu: Handle) -> str:

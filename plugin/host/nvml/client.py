@@ -1,4 +1,4 @@
-"""Calls to NVML: each goes to its GPU's worker, which lasts for as long as anything needs it."""
+"""Sends the daemon's NVML calls to each GPU's worker, and ends a worker once it is not needed."""
 
 import threading
 import time
@@ -37,7 +37,7 @@ class _Stopwatch:
         return time.monotonic() - self._started
 
     def wait(self, poll: Callable[[float], T], deadline: Deadline | None, timeout: float) -> T:
-        """Wait for a true result until the deadline, or with none for `timeout` by this watch."""
+        """Poll for a true result until the deadline or, with none, for `timeout` on this watch."""
         while True:
             left = deadline.remaining if deadline else max(0, timeout - self.seconds)
             if (result := poll(left)) or not left:
@@ -45,20 +45,27 @@ class _Stopwatch:
 
 
 class Call:
-    """One call on one GPU. It keeps that GPU's worker, if there is one, until it is over."""
+    """One NVML call on one GPU. The GPU's worker is kept until the call is over."""
 
     def __init__(
         self, nvml: "Nvml", library: str, name: str, address: str, arguments: Json
     ) -> None:
-        self.library, self.name, self.address, self.arguments = library, name, address, arguments
+        self.library = library
+        self.name = name
+        self.address = address
+        self.arguments = arguments
         self.aborted = False
         self.seconds = 0.0
-        """How long the GPU took over it, with its open if this call needed one."""
+        """How long the call took, including the GPU's open if it needed one."""
         self.events: SimpleQueue[Json] = SimpleQueue()
         self._nvml = nvml
 
     def result(self, deadline: Deadline | None = None) -> Any:
-        """The answer, or NvmlError. With no deadline, the GPU has the timeout to itself."""
+        """Return the answer, or raise NvmlError.
+
+        With no deadline, the client's timeout applies, less the time spent behind other GPUs'
+        opens.
+        """
         try:
             return self._nvml.perform(self, deadline)
         finally:
@@ -83,6 +90,8 @@ class Call:
 
 
 class Nvml:
+    """The daemon's NVML client, which starts, shares and ends the worker processes."""
+
     def __init__(
         self, proc: str = "/proc", timeout: float = 20, persistenced: Callable[[], str] = str
     ) -> None:
@@ -96,9 +105,9 @@ class Nvml:
         self._holds: Counter[str] = Counter()
         """How many calls and holds each GPU has. It lists all that have ever had one."""
         self._workers: dict[str, Worker] = {}
-        """The one that takes each GPU's calls."""
+        """The worker that takes each GPU's calls."""
         self._running: list[Worker] = []
-        """These, and any that are on their way out."""
+        """Every live worker, including those that were closed and have not exited yet."""
         self._shared: Worker | None = None
         self._kept_closed: set[str] = set()
         self._opens_ended: dict[str, float] = {}
@@ -120,7 +129,7 @@ class Nvml:
     def start(
         self, library: str, call: str, addresses: Sequence[str], **arguments: object
     ) -> list[Call]:
-        """A call for each GPU. The caller must ask each for its result, or abort it."""
+        """Create a call for each GPU. The caller must ask each for its result, or abort it."""
         calls = [Call(self, library, call, address, arguments) for address in addresses]
         with self._lock:
             self._calls.update(calls)
@@ -133,15 +142,15 @@ class Nvml:
         return self.start(library, call, [address], **arguments)[0].result(deadline)
 
     def outdate(self, address: str) -> None:
-        """Give the GPU's next call a new worker. NVML keeps a MIG device that others replace."""
+        """Give the GPU's next call a new worker, since NVML caches replaced MIG devices."""
         if worker := self._workers.get(address) or self._shared:
             worker.is_outdated = worker.is_open
 
     def is_stuck(self, address: str) -> bool:
-        """Whether a worker that was told to end has not. Another beside it would only pile up."""
+        """Whether a worker of this GPU was told to end and has not. A new one would hang too."""
         return any(worker.is_closed for worker in self._covering(address))
 
-    def let_go(self, address: str, deadline: Deadline) -> None:
+    def close_gpu(self, address: str, deadline: Deadline) -> None:
         """End every call on a GPU, and wait until none of our processes has it open."""
         with self._lock:
             for call in [call for call in self._calls if call.address == address]:
@@ -150,18 +159,20 @@ class Nvml:
                 worker.close()
         self.await_stragglers(address, deadline)
 
+    let_go = close_gpu  # The released name.
+
     @contextmanager
     def kept_closed(self, address: str, deadline: Deadline) -> Iterator[None]:
-        """Let go of a GPU, and meanwhile start no worker that would open it."""
+        """Close a GPU, and until the block ends start no worker that would open it."""
         self._kept_closed.add(address)
         try:
-            self.let_go(address, deadline)
+            self.close_gpu(address, deadline)
             yield
         finally:
             self._kept_closed.remove(address)
 
     def await_stragglers(self, address: str, deadline: Deadline | None) -> None:
-        """A call that was given up on may yet take effect, until its process is gone."""
+        """Wait for the GPU's closed workers to exit. Until then, their calls may take effect."""
         watch = _Stopwatch(self._opens_ended)  # A close queues behind opens too.
         for worker in self._covering(address):
             if worker.is_closed and not watch.wait(worker.gone.wait, deadline, self._timeout):
@@ -169,7 +180,7 @@ class Nvml:
                 raise NvmlError(message, "timeout")
 
     def perform(self, call: Call, deadline: Deadline | None) -> Any:
-        """For `Call`. A worker that is closed while the call waits for its turn is replaced."""
+        """Run a `Call`. A worker that is closed while the call waits for its turn is replaced."""
         shared = False
         while True:
             worker = self._worker_for(call, deadline, shared=shared)
@@ -179,14 +190,14 @@ class Nvml:
                 if not _fits(worker, call):
                     worker.close()
                 elif self._open(worker, call, deadline):
-                    return self._make(worker, call, deadline)
+                    return self._make_call(worker, call, deadline)
                 else:
                     shared = True
             finally:
                 worker.turn.release()
 
     def finish(self, call: Call) -> None:
-        """For `Call`. Safe to repeat."""
+        """Release the hold that a `Call` has on its worker. Safe to repeat."""
         with self._lock:
             if call in self._calls:
                 self._calls.remove(call)
@@ -229,7 +240,7 @@ class Nvml:
         return worker
 
     def _open(self, worker: Worker, call: Call, deadline: Deadline | None) -> bool:
-        """Have NVML initialised. False if the worker cannot be kept to its GPU."""
+        """Initialise NVML in the worker. False if the worker cannot be confined to its GPU."""
         if worker.is_open:
             return True
         try:
@@ -260,10 +271,11 @@ class Nvml:
                 why = self._launcher.failure() or "it exited at once"
                 raise NvmlError(f"cannot start an NVML worker: {why}", "worker") from error
             raise
-        self.why_shared, call.seconds = "", 0.0  # That was the wait for Python, not for the GPU.
+        self.why_shared = ""
+        call.seconds = 0.0  # So far it has waited for Python's start, not for the GPU.
         return True
 
-    def _make(self, worker: Worker, call: Call, deadline: Deadline | None) -> Any:
+    def _make_call(self, worker: Worker, call: Call, deadline: Deadline | None) -> Any:
         if call.name == "watch":
             worker.subscribe(call.address, call.events)
         try:

@@ -1,4 +1,4 @@
-"""The daemon's end of one worker's socket."""
+"""The daemon's connection to one NVML worker, and the errors that calls raise."""
 
 import socket
 import threading
@@ -17,7 +17,9 @@ ABORTED = {"error": "the NVML call was cut short; try again", "kind": "aborted"}
 
 
 class NvmlError(PluginError):
-    """`kind` is empty, or one of these:
+    """An NVML call has failed.
+
+    `kind` is empty, or one of these:
 
     - `lost`, `reset`, `busy`: NVML says so of the GPU.
     - `missing`: NVML, or the driver, does not list the GPU.
@@ -41,8 +43,10 @@ def unpack(message: Json) -> Any:
 
 
 class Worker:
+    """The daemon's handle on one worker process: it sends requests and queues the answers."""
+
     def __init__(self, channel: socket.socket, library: str, address: str | None) -> None:
-        """With no `address`, it is shared, and has every GPU open."""
+        """With no `address`, the worker is shared, and has every GPU open."""
         self.library = library
         self.address = address
         self.turn = threading.Lock()
@@ -76,11 +80,12 @@ class Worker:
             return None
 
     def subscribe(self, address: str, events: SimpleQueue[Json]) -> None:
-        """Have a GPU's events put there, and after them the end of the worker."""
-        self._events[address], self.has_watched = events, True
+        """Put a GPU's events in the queue, followed by an error when the worker ends."""
+        self._events[address] = events
+        self.has_watched = True
 
     def close(self) -> None:
-        """Have it killed. One that is stuck in the kernel cannot be hurried."""
+        """Hang up, so that the fork server kills the worker. One stuck in the kernel lingers."""
         self._end(ABORTED)
 
     def _end(self, message: Json) -> None:

@@ -1,4 +1,7 @@
-"""The workers' parent. It pays for Python's start once, and never loads NVML or opens a GPU."""
+"""The parent process that forks NVML workers, so that Python starts only once.
+
+It never loads NVML or opens a GPU itself.
+"""
 
 import gc
 import json
@@ -24,12 +27,12 @@ class ForkServer:
         self._control = control
         self._serve = serve
         self._channels: dict[int, socket.socket] = {}
-        """By the worker's process id."""
+        """Each worker's socket, by its process id."""
         self._exits, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poll = select.poll()
 
     def run(self) -> None:
-        """Until the daemon is gone."""
+        """Serve until the daemon closes the control socket, and then kill every worker."""
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._poll.register(self._control, select.POLLIN)

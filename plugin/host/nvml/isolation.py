@@ -1,4 +1,4 @@
-"""A worker's own view of the machine: one GPU, and the socket of nvidia-persistenced."""
+"""Gives a worker a mount namespace with only its own GPU, and nvidia-persistenced's socket."""
 
 import os
 import stat
@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from plugin.host.nvml import libc
 
 _NVIDIA_MAJOR, _CONTROL_MINOR = 195, 255
-_MEMORY_MAJOR, _MEMORY_NODES = 1, {"null": 3, "zero": 5, "random": 8, "urandom": 9}
+_MEMORY_MAJOR = 1
+_MEMORY_NODES = {"null": 3, "zero": 5, "random": 8, "urandom": 9}
 _PERSISTENCED = "/var/run/nvidia-persistenced"  # NVML looks for the socket nowhere else.
 
 
 def minor_number(gpus: str, address: str) -> int | None:
-    """From /proc/driver/nvidia/gpus, which opens no GPU. None if the driver does not have it."""
+    """Read the GPU's minor from /proc, which opens no GPU. None if the driver does not list it."""
     try:
         with open(f"{gpus}/{address}/information", "rb") as file:
             return int(file.read().partition(b"Device Minor:")[2].split()[0])

@@ -1,4 +1,4 @@
-"""Keeps the workers' parent running, and asks it for workers."""
+"""Keeps the fork server running, and asks it for NVML workers."""
 
 import logging
 import socket
@@ -14,11 +14,13 @@ _COMMAND = ("-P", "-m", "plugin.host.nvml.worker")
 
 
 class _Parent:
+    """A running fork server, with a thread that logs its stderr and reaps it."""
+
     def __init__(self) -> None:
-        """Raises OSError."""
+        """Start the process. Raises OSError."""
         self.control, theirs = socket.socketpair()
         self.control.setblocking(False)
-        self.last_words = ""
+        self.last_error = ""
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, *_COMMAND],
@@ -32,19 +34,21 @@ class _Parent:
         assert self._process.stderr
         with self._process.stderr as errors:
             for line in errors:
-                self.last_words = line.decode(errors="replace").strip()
-                log.warning("an NVML worker says: %s", self.last_words)
+                self.last_error = line.decode(errors="replace").strip()
+                log.warning("an NVML worker says: %s", self.last_error)
         status = self._process.wait()
-        self.last_words = self.last_words or f"exit status {status}"
+        self.last_error = self.last_error or f"exit status {status}"
 
 
 class Launcher:
+    """Starts NVML workers through the fork server, which it restarts if that has died."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._parent: _Parent | None = None
 
     def launch(self) -> socket.socket:
-        """The socket to a new worker. It is not waited for. Raises OSError."""
+        """Ask for a new worker, and return its socket without waiting. Raises OSError."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             if not (self._parent and self._send(self._parent, theirs)):
@@ -53,11 +57,11 @@ class Launcher:
         return ours
 
     def failure(self) -> str:
-        """Why the parent has exited; empty if it runs. For when a worker has not answered."""
+        """Return why the fork server has exited, or an empty string if it is running."""
         if (parent := self._parent) is None:
             return ""
         parent.reaper.join(1)
-        return "" if parent.reaper.is_alive() else parent.last_words
+        return "" if parent.reaper.is_alive() else parent.last_error
 
     @staticmethod
     def _send(parent: _Parent, channel: socket.socket) -> bool:

@@ -4,8 +4,15 @@ import ctypes
 import os
 import signal
 
-MS_RDONLY, MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 1, 1 << 5, 1 << 12, 1 << 14, 1 << 19
-_CLONE_NEWNS, _MNT_DETACH, _PR_SET_PDEATHSIG, _MADV_DONTNEED = 0x20000, 2, 1, 4
+MS_RDONLY = 1
+MS_REMOUNT = 1 << 5
+MS_BIND = 1 << 12
+MS_REC = 1 << 14
+MS_SLAVE = 1 << 19
+_CLONE_NEWNS = 0x20000
+_MNT_DETACH = 2
+_PR_SET_PDEATHSIG = 1
+_MADV_DONTNEED = 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,7 +35,7 @@ def die_with_parent() -> None:
 
 
 def discard_pages(address: int, length: int) -> None:
-    """Private, anonymous pages then read as zeros, and take no memory until they are written."""
+    """Free private, anonymous pages. They then read as zeros until they are written."""
     span = ctypes.c_void_p(address), ctypes.c_size_t(length)
     _check(_libc.madvise(*span, _MADV_DONTNEED), "madvise")
 

@@ -1,4 +1,4 @@
-"""Returns the memory that NVML takes and does not use.
+"""Frees the memory that NVML takes and does not use.
 
 Its start clears 14 MiB of tables with room for every possible GPU (measured on driver 550). For
 eight workers that would be more than all the rest of the plugin.
@@ -15,9 +15,9 @@ _BLOCK = max(mmap.PAGESIZE, 1 << 16)
 
 
 def release_zero_pages(library: str) -> None:
-    """Those in the library's uninitialised data. They read the same afterwards."""
+    """Free the all-zero pages of the library's uninitialised data. They still read as zeros."""
     if len(os.listdir("/proc/self/task")) > 1:
-        return  # Another thread could write to a page between our look at it and its release.
+        return  # Another thread could write to a page between our check of it and its release.
     zeros = bytes(_BLOCK)
     blocks = _uninitialised_data(library)[:-1]  # The last may be a partial one.
     for is_zero, run in itertools.groupby(blocks, lambda a: ctypes.string_at(a, _BLOCK) == zeros):

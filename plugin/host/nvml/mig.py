@@ -1,4 +1,4 @@
-"""The worker's MIG calls."""
+"""The NVML calls by which a worker reads and changes a GPU's MIG mode and instances."""
 
 import ctypes
 import itertools
@@ -30,7 +30,7 @@ _CAPACITY = {
 
 
 def describe_mig(gpu: Handle) -> Json:
-    """The fields of `Mig`. A guess could offer a divided GPU whole, so failures are raised."""
+    """Return the fields of `Mig`. Failures raise, as a guess could offer a divided GPU whole."""
     if (modes := _if_any(pynvml.nvmlDeviceGetMigMode, gpu)) is None:
         return {}
     enabled, pending = map(bool, modes)
@@ -40,7 +40,9 @@ def describe_mig(gpu: Handle) -> Json:
         if enabled or error.value != pynvml.NVML_ERROR_NO_PERMISSION:
             raise
         profiles = []  # Placements are for privileged callers, and a whole GPU needs none.
-    found = [each for profile in profiles if enabled for each in _instances(gpu, profile["id"])]
+    found = []
+    if enabled:
+        found = [each for profile in profiles for each in _instances(gpu, profile["id"])]
     # Each question about a MIG device is slow, so none is asked once every instance has its own.
     devices = dict(itertools.islice(_devices(gpu), len(found)))
     instances = [{"placement": place, "gi": gi, **devices.get(gi, {})} for _, gi, place in found]
@@ -55,7 +57,7 @@ def mig_layout(gpu: Handle) -> Json:
 
 
 def set_mig_mode(gpu: Handle, enabled: bool) -> str:
-    """Why the mode is not yet as asked, or empty."""
+    """Set MIG mode. Return why it has not taken effect yet, or an empty string if it has."""
     if pynvml.nvmlDeviceGetMigMode(gpu) != [enabled, enabled]:
         status = pynvml.nvmlDeviceSetMigMode(gpu, int(enabled))
         if pynvml.nvmlDeviceGetMigMode(gpu)[0] != enabled:
@@ -64,7 +66,7 @@ def set_mig_mode(gpu: Handle, enabled: bool) -> str:
 
 
 def create_partition(gpu: Handle, placement: Json) -> int:
-    """Make whichever of the GPU instance and its compute instance is missing. Gives the id."""
+    """Create the GPU instance and its compute instance, where missing. Return the former's id."""
     instance = _instance_at(gpu, placement)
     is_empty = instance is None or not _compute_instances(instance)
     if instance is None:
@@ -74,16 +76,16 @@ def create_partition(gpu: Handle, placement: Json) -> int:
         )
     if is_empty:
         slices = next(p.sliceCount for p in _profile_infos(gpu) if p.id == placement["profile"])
-        fitting = _compute_profiles(instance, _SPANNING.get(slices, ())) or _compute_profiles(
-            instance
-        )
+        fitting = _compute_profiles(instance, _SPANNING.get(slices, ()))
+        if not fitting:
+            fitting = _compute_profiles(instance)
         whole = max(fitting, key=lambda p: (p.sliceCount, p.multiprocessorCount))
         pynvml.nvmlGpuInstanceCreateComputeInstance(instance, whole.id)
     return int(pynvml.nvmlGpuInstanceGetInfo(instance).id)
 
 
 def destroy_partition(gpu: Handle, placement: Json, gi: int | None) -> None:
-    """An instance with another id is someone else's."""
+    """Destroy the instance at the placement, unless its id shows that it is someone else's."""
     instance = _instance_at(gpu, placement)
     if instance is not None and gi in (None, pynvml.nvmlGpuInstanceGetInfo(instance).id):
         for compute_instance in _compute_instances(instance):
@@ -99,12 +101,14 @@ def _instance_at(gpu: Handle, placement: Json) -> Handle | None:
 def _compute_profiles(
     instance: Handle, numbers: Iterable[int] = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
 ) -> list[Any]:
-    query, shared = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, 0
+    query = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
+    shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
     return [info for number in numbers if (info := _if_any(query, instance, number, shared))]
 
 
 def _compute_instances(instance: Handle) -> list[Handle]:
-    query, kind = pynvml.nvmlGpuInstanceGetComputeInstances, pynvml.c_nvmlComputeInstance_t
+    query = pynvml.nvmlGpuInstanceGetComputeInstances
+    kind = pynvml.c_nvmlComputeInstance_t
     return [h for p in _compute_profiles(instance) for h in _listed(query, instance, p.id, kind)]
 
 
@@ -118,12 +122,11 @@ def _if_any(query: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _listed(query: Callable[..., Any], owner: Handle, profile: int, kind: Any) -> list[Any]:
-    items, count = (kind * _ROOM)(), ctypes.c_uint(_ROOM)
-    return (
-        list(items[: count.value])
-        if _if_any(query, owner, profile, items, ctypes.byref(count)) is not None
-        else []
-    )
+    items = (kind * _ROOM)()
+    count = ctypes.c_uint(_ROOM)
+    if _if_any(query, owner, profile, items, ctypes.byref(count)) is None:
+        return []
+    return list(items[: count.value])
 
 
 def _profile_infos(gpu: Handle) -> Iterator[Any]:
@@ -133,11 +136,9 @@ def _profile_infos(gpu: Handle) -> Iterator[Any]:
 
 
 def _profiles(gpu: Handle) -> Iterator[Json]:
+    query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+    kind = pynvml.c_nvmlGpuInstancePlacement_t
     for info in _profile_infos(gpu):
-        query, kind = (
-            pynvml.nvmlDeviceGetGpuInstancePossiblePlacements,
-            pynvml.c_nvmlGpuInstancePlacement_t,
-        )
         if places := _listed(query, gpu, info.id, kind):
             capacity = {name: getattr(info, field) for name, field in _CAPACITY.items()}
             yield {
@@ -159,17 +160,13 @@ def _instances(gpu: Handle, profile: int) -> Iterator[tuple[Handle, int, Json]]:
 
 
 def _devices(gpu: Handle) -> Iterator[tuple[int, Json]]:
-    """The compute instances that span their GPU instance, by the id of that."""
+    """Yield each MIG device that spans its whole GPU instance, with the id of that instance."""
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
         if (device := _if_any(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index)) is None:
             continue
         shape = pynvml.nvmlDeviceGetAttributes(device)
         if shape.computeInstanceSliceCount == shape.gpuInstanceSliceCount:
-            ci, uuid = (
-                pynvml.nvmlDeviceGetComputeInstanceId(device),
-                pynvml.nvmlDeviceGetUUID(device),
-            )
-            yield (
-                pynvml.nvmlDeviceGetGpuInstanceId(device),
-                {"ci": ci, "uuid": uuid, "index": index},
-            )
+            ci = pynvml.nvmlDeviceGetComputeInstanceId(device)
+            uuid = pynvml.nvmlDeviceGetUUID(device)
+            gi = pynvml.nvmlDeviceGetGpuInstanceId(device)
+            yield gi, {"ci": ci, "uuid": uuid, "index": index}

@@ -1,4 +1,4 @@
-"""An NVML worker, and as `python -m plugin.host.nvml.worker` the parent that forks workers.
+"""The NVML worker process. Run as a program, this module is the fork server that starts them.
 
 A worker takes one request at a time from its socket, as a line of JSON, and answers with a line.
 The first requests are `confine` and `open`. After `watch`, events come between the answers.
@@ -32,10 +32,12 @@ _READ_PERSISTENCE = ("describe", "modes", "checkup", "set_persistence")
 
 
 class _Failure(Exception):
-    """Its arguments are the message and the kind of an `NvmlError`."""
+    """A request has failed. The arguments are the message and the kind of an `NvmlError`."""
 
 
 class _Worker:
+    """Answers the daemon's requests on one socket, by calling NVML."""
+
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._sending = threading.Lock()
@@ -57,7 +59,7 @@ class _Worker:
             name, address, arguments = request["call"], request["address"], request["arguments"]
             try:
                 if name in _READ_PERSISTENCE and self._persistenced:
-                    with suppress(OSError):  # A switch is then refused for the daemon's open file.
+                    with suppress(OSError):  # A rebind is then refused: that daemon has it open.
                         isolation.reveal_persistenced(self._persistenced)
                 if name in own:
                     result = own[name](address, **arguments)
@@ -80,7 +82,7 @@ class _Worker:
         self._persistenced = persistenced
 
     def _open(self, _address: str, library: str) -> None:
-        """Opens every GPU in view. With NO_ATTACH, NVML would never find any."""
+        """Initialise NVML, which opens every GPU in view. With NO_ATTACH it would find none."""
         self._library = library
         try:
             # pynvml would search our container's own paths, and insist on unused symbols.
@@ -106,7 +108,7 @@ class _Worker:
             self._send({"event": address, **_describe(error)})
 
     def _set_persistence(self, address: str, enabled: bool, legacy: bool = False) -> None:
-        """Through nvidia-persistenced if it runs, or with `legacy` by the kernel's flag."""
+        """Set the mode through nvidia-persistenced if it runs, or with `legacy` in the kernel."""
         if legacy and self._persistenced is not None:
             with isolation.persistenced_hidden():
                 calls.set_persistence(_handle(address), enabled)

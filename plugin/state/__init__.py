@@ -1,0 +1,1 @@
+"""The records on disk: their format, and the folders that hold them."""
