@@ -1,1 +1,1 @@
-"""Turns facts about the host, and each GPU's role, into one snapshot of what is on offer."""
+"""One thread scans the node, and turns what it finds into an immutable snapshot of the GPUs."""

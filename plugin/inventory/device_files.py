@@ -6,19 +6,19 @@ from cdi.nvidia import CAPABILITY_NODE
 from plugin.host.children import run_child
 from plugin.host.driver import Driver
 from plugin.host.proc import Proc
-from plugin.inventory.snapshot import Gpu, MissingFile, Snapshot
+from plugin.inventory.snapshot import GpuSnapshot, MissingFile, Snapshot
 from plugin.model.errors import PluginError
 from plugin.model.gpu import NVIDIA_DRIVER
 from plugin.model.roles import DEVICE_PLUGIN
 from plugin.runtime.status import Problem, Status
 from plugin.runtime.threads import Loop
-from plugin.runtime.timing import Backoff, Deadline
+from plugin.runtime.timing import Backoff, Clock, Deadline
 
 CONTROL, UVM = "/dev/nvidiactl", "/dev/nvidia-uvm"
 _MODPROBE_SECONDS = 30.0
 
 
-def missing_files(gpu: Gpu, driver: Driver | None, proc: Proc) -> tuple[MissingFile, ...]:
+def missing_files(gpu: GpuSnapshot, driver: Driver | None, proc: Proc) -> tuple[MissingFile, ...]:
     facts = gpu.facts
     if not (driver and facts) or gpu.binding.driver != NVIDIA_DRIVER or gpu.role.exclude:
         return ()
@@ -34,7 +34,7 @@ def missing_files(gpu: Gpu, driver: Driver | None, proc: Proc) -> tuple[MissingF
     )
 
 
-def _capabilities(gpu: Gpu, proc: Proc) -> dict[str, tuple[str, ...]]:
+def _capabilities(gpu: GpuSnapshot, proc: Proc) -> dict[str, tuple[str, ...]]:
     assert gpu.facts
     found: dict[str, tuple[str, ...]] = {}
     for instance in gpu.facts.mig.usable:
@@ -49,35 +49,37 @@ def _capabilities(gpu: Gpu, proc: Proc) -> dict[str, tuple[str, ...]]:
 
 
 class DeviceFileMaker:
-    """Has the driver's nvidia-modprobe make them, as NVIDIA's libraries do on a host."""
+    """Has the driver's nvidia-modprobe make the missing ones, as NVIDIA's libraries do."""
 
-    def __init__(self, refresh: Callable[[], Snapshot], status: Status) -> None:
-        self._refresh = refresh
+    def __init__(self, scan: Callable[[], Snapshot], status: Status, clock: Clock) -> None:
+        self._scan = scan
         self._status = status
+        self._clock = clock
         self._backoff = Backoff(1, 60)
-        self._not_before = Deadline(0)
-        self._loop = Loop("device-files", self._pass)
+        self._not_before = Deadline(0, clock)
+        self._loop = Loop("device-files", self._make_missing)
         self._is_needed = False
 
     def start(self) -> None:
         self._loop.start()
 
-    def follow(self, snapshot: Snapshot) -> None:
+    def on_snapshot(self, snapshot: Snapshot) -> None:
         if self._is_needed or _missing(snapshot):
             self._loop.wake()
 
-    def _pass(self) -> float | None:
+    def _make_missing(self) -> float | None:
         self._is_needed = True
-        snapshot = self._refresh()
+        snapshot = self._scan()
         if not (missing := _missing(snapshot)):
-            self._is_needed, self._not_before = False, Deadline(0)
+            self._is_needed = False
+            self._not_before = Deadline(0, self._clock)
             self._backoff.reset()
             self._status.report("device-files")
             return None
         if self._not_before.expired:
-            self._not_before = Deadline(self._backoff.next())
+            self._not_before = Deadline(self._backoff.next(), self._clock)
             failures = {file: _make(file, snapshot.require_driver()) for file in missing}
-            left = _missing(self._refresh())
+            left = _missing(self._scan())
             problems = (
                 Problem("DeviceFileMissing", f"{file} ({why or 'nvidia-modprobe made none'})")
                 for file, why in failures.items()
@@ -88,16 +90,15 @@ class DeviceFileMaker:
 
 
 def _missing(snapshot: Snapshot) -> list[MissingFile]:
-    """Until NVML has answered, a GPU's minor is the last known one, and may be another's by now."""
-    known = (gpu for gpu in snapshot.gpus.values() if not (gpu.pending or gpu.reason or gpu.switch))
+    known = (gpu for gpu in snapshot.gpus.values() if gpu.has_current_facts)
     return list(dict.fromkeys(file for gpu in known for file in gpu.missing_files))
 
 
 def _make(file: MissingFile, driver: Driver) -> str:
-    """Why that failed, or nothing."""
+    """Run nvidia-modprobe for one file, and return its error, if any."""
     argv = ["chroot", driver.dev_root.view, "nvidia-modprobe", *file.modprobe_flags]
     try:
-        run_child("our own try", argv, Deadline(_MODPROBE_SECONDS))
+        run_child("`nvidia-modprobe`", argv, Deadline(_MODPROBE_SECONDS))
     except PluginError as error:
         return str(error)
     return ""

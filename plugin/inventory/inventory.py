@@ -1,235 +1,133 @@
-"""Looks at the host and keeps the snapshot up to date."""
+"""The current snapshot, and the one thread that replaces it."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from msgspec.structs import replace
-
-from cdi.root import Root
-from plugin.host.driver import Driver, DriverFinder
-from plugin.host.nvml.client import NvmlError
-from plugin.host.proc import INVISIBLE, Proc
-from plugin.host.sysfs import Sysfs
-from plugin.inventory.casting import Casting
-from plugin.inventory.device_files import missing_files
-from plugin.inventory.ledger import Ledger
-from plugin.inventory.offer import offer
-from plugin.inventory.prober import Answers, Prober
-from plugin.inventory.problems import gpu_problems, no_gpus
-from plugin.inventory.snapshot import Gpu, Snapshot
-from plugin.inventory.usage import Usage
-from plugin.model.claim import Allocation
-from plugin.model.device import DeviceType
-from plugin.model.gpu import NVIDIA_DRIVER, NVSWITCH, Card, Facts
-from plugin.model.iommu import obstacle
-from plugin.model.roles import Role
-from plugin.model.topology import nvlink_domains
-from plugin.runtime.status import Problem, Status
-from plugin.runtime.timing import Deadline
+from plugin.inventory.availability import while_stalled
+from plugin.inventory.prober import Prober
+from plugin.inventory.scanner import Scanner
+from plugin.inventory.snapshot import GpuSnapshot, Snapshot
+from plugin.model.errors import Unavailable
+from plugin.runtime.threads import Loop
+from plugin.runtime.timing import Clock, Deadline
+from plugin.runtime.watchdog import STALL_SECONDS
 
 
 class Inventory:
+    """Other threads read `snapshot`, ask for a scan, or wait for one until a deadline.
+
+    No lock is held during a scan, so one that stalls blocks nobody past their deadline.
+    """
+
     def __init__(
         self,
-        *,
-        host: Root,
-        sysfs: Sysfs,
-        proc: Proc,
-        drivers: DriverFinder,
+        scanner: Scanner,
         prober: Prober,
-        ledger: Ledger,
-        casting: Casting,
-        usage: Usage,
-        status: Status,
+        interval: float,
+        on_change: Callable[[Snapshot], None],
+        clock: Clock,
     ) -> None:
-        self._host = host
-        self._sysfs = sysfs
-        self._proc = proc
-        self._drivers = drivers
+        """It scans at least every `interval`. `on_change` must not block."""
+        self._scanner = scanner
         self._prober = prober
-        self._ledger = ledger
-        self._casting = casting
-        self._usage = usage
-        self._status = status
-        self._lock = threading.Condition(threading.Lock())
-        self._listeners: list[Callable[[], None]] = []
-        self._inputs: object = None
-        self._bases: dict[str, object] = {}
-        self.snapshot = Snapshot()
-        self.hands_off = prober.hands_off
-        self.note_failure = prober.note_failure
-        prober.on_answer = self.refresh
+        self._interval = interval
+        self._on_change = on_change
+        self._loop = Loop("scan", self._scan_once)
+        self._progress = threading.Condition()
+        self._requested = 0
+        """Counts the requests for a scan."""
+        self._served = 0
+        """How many of those came before the start of the last finished scan."""
+        self._clock = clock
+        self._scan_due: Deadline | None = None
+        """When the scan that is under way counts as stalled."""
+        self._scanned = Snapshot()
+        self.snapshot = self._scanned
 
-    def subscribe(self, listener: Callable[[], None]) -> None:
-        """Listeners are told of each new snapshot, and must only wake something."""
-        self._listeners.append(listener)
+    def start(self) -> None:
+        self._loop.start()
 
-    def watched_paths(self) -> list[str]:
-        return [*self._drivers.watched_paths(), *self._casting.watched_paths()]
+    def wake(self) -> None:
+        """Ask for a scan that begins after this call."""
+        with self._progress:
+            self._requested += 1
+        self._loop.wake()
 
-    def after_current_look(self) -> Snapshot:
-        """A look that is under way may be changing the role of a GPU that it saw free."""
-        with self._lock:
+    def wait_for_first_scan(self, deadline: Deadline) -> bool:
+        with self._progress:
+            return self._progress.wait_for(lambda: self._served > 0, deadline.remaining)
+
+    def catch_up(self, deadline: Deadline) -> Snapshot:
+        """Wait for every scan that is under way or has been asked for. Raises Unavailable."""
+        with self._progress:
+            wanted = self._requested
+            if not self._progress.wait_for(lambda: self._served >= wanted, deadline.remaining):
+                raise Unavailable(
+                    "the scan of the node has not finished; the node's status says what is stuck"
+                )
             return self.snapshot
 
-    def confirm(self, allocations: Iterable[Allocation]) -> Snapshot:
-        """A snapshot that is true of these devices now. Mostly that takes only a glance at each."""
+    def scan(self, deadline: Deadline) -> Snapshot:
+        """A snapshot that was taken after this call began. Raises Unavailable."""
+        self.wake()
+        return self.catch_up(deadline)
+
+    def try_scan(self, seconds: float) -> Snapshot:
+        """Like `scan`, for a caller that goes on with the last snapshot rather than fail."""
+        with suppress(Unavailable):
+            return self.scan(Deadline(seconds))
+        return self.snapshot
+
+    def revalidate(self, device_names: Iterable[str], deadline: Deadline) -> Snapshot:
+        """A snapshot that is true of these devices now. For whole GPUs that needs no scan."""
         snapshot = self.snapshot
-        addresses = (snapshot.names.get(a.device, ("", None))[0] for a in allocations)
-        gpus = [snapshot.gpus.get(address) for address in addresses]
-        if self._drivers.is_unchanged(snapshot.driver) and all(map(self._is_plain_and_same, gpus)):
+        if self._scanner.is_current(snapshot, device_names):
             return snapshot
-        return self.refresh()
+        return self.scan(deadline)
 
-    def _is_plain_and_same(self, gpu: Gpu | None) -> bool:
-        """Whether it is a whole GPU on nvidia with nothing amiss, and is still so."""
-        if gpu is None or gpu.facts is None or gpu.facts.mig.enabled or gpu.changes:
-            return False
-        if gpu.why_not or gpu.pending or gpu.missing_files or gpu.binding.driver != NVIDIA_DRIVER:
-            return False
-        record = self._ledger.get(gpu.address)
-        same = self._sysfs.binding(gpu.address) == gpu.binding and not self._mig_layout(gpu)
-        return same and not (record.changes or record.verdict)
-
-    def settled_gpu(self, address: str, deadline: Deadline) -> Gpu:
-        """The GPU, once NVML has answered about it."""
-        with self._lock:
-            self._lock.wait_for(lambda: not self.snapshot.gpu(address).pending, deadline.remaining)
+    def wait_for_gpu(self, address: str, deadline: Deadline) -> GpuSnapshot:
+        """The GPU, once NVML has answered about it. Raises Unavailable."""
+        self.catch_up(deadline)
+        with self._progress:
+            self._progress.wait_for(
+                lambda: not self.snapshot.gpu(address).awaits_nvml, deadline.remaining
+            )
             gpu = self.snapshot.gpu(address)
-        gpu.require_known()
+        gpu.require_answer()
         return gpu
 
-    def refresh(self) -> Snapshot:
-        """Look again. This is cheap when nothing has changed, and never waits for a GPU."""
-        with self._lock:
-            driver = self._drivers.current()
-            seen = list(map(self._observe, self._sysfs.cards()))
-            config = self._casting.reload(seen)
-            seen = [self._with_files(self._with_role(gpu), driver) for gpu in seen]
-            answers = self._ask_nvml(seen, driver)
-            iommufd = self._host.exists("/dev/iommu")
-            inputs = (seen, answers, driver, iommufd, config, self._sysfs.module_version())
-            if inputs == self._inputs:
-                return self.snapshot
-            self._inputs = inputs
+    @contextmanager
+    def pause_queries(self, address: str, deadline: Deadline) -> Iterator[None]:
+        """Ask NVML nothing while the GPU is being changed, and everything again afterwards."""
+        try:
+            with self._prober.paused(address):
+                self.scan(deadline)
+                yield
+        finally:
+            self.wake()
 
-            known = [self._learn(position, gpu, answers) for position, gpu in enumerate(seen)]
-            known = [self._with_files(gpu, driver) for gpu in known]
-            domains = nvlink_domains(_links(known, answers))
-            gpus = {
-                gpu.address: self._offer(gpu, iommufd, domains.get(gpu.address)) for gpu in known
-            }
-            before, self.snapshot = self.snapshot, Snapshot(gpus, driver, self._ledger.names())
-            self._status.report("inventory", *self._problems(answers))
-            if self.snapshot != before:
-                self._lock.notify_all()
-                for listener in self._listeners:
-                    listener()
-            return self.snapshot
+    def withhold_if_stalled(self) -> None:
+        """No new pod can start while a scan hangs, so stop attracting them until it ends."""
+        with self._progress:
+            if self._scan_due is None or not self._scan_due.expired:
+                return
+            self._scan_due = None
+            self.snapshot = snapshot = while_stalled(self._scanned)
+        self._on_change(snapshot)
 
-    def _offer(self, gpu: Gpu, iommufd: bool, nvlink: str | None) -> Gpu:
-        """A GPU under dynamic MIG has dozens of devices, so one that is unchanged keeps its own."""
-        before, basis = self.snapshot.gpus.get(gpu.address), (gpu, iommufd, nvlink)
-        if before and self._bases.get(gpu.address) == basis:
-            return before
-        self._bases[gpu.address] = basis
-        return offer(gpu, before, iommufd=iommufd, nvlink=nvlink)
-
-    def _observe(self, card: Card) -> Gpu:
-        """The GPU as sysfs and our records have it."""
-        # A binding and a record from either side of an undo would look like a pre-bound GPU.
-        record, before = self._ledger.get(card.address), None
-        while before is None or before.changes != record.changes:
-            binding = self._sysfs.binding(card.address)
-            record, before = self._ledger.get(card.address), record
-        return Gpu(
-            card,
-            binding,
-            Role(),
-            record.names,
-            record.facts,
-            changes=record.changes,
-            verdict=record.verdict,
-        )
-
-    def _with_role(self, gpu: Gpu) -> Gpu:
-        record = self._ledger.get(gpu.address)
-        role, next_role = self._casting.roles(gpu, record.role)
-        if gpu.facts and gpu.facts.is_display_adapter and not gpu.is_prebound:
-            role, next_role = replace(role, exclude=True), None
-        gpu = replace(gpu, role=role, next_role=next_role, pods=self._usage.pods(gpu))
-        if role.passthrough != "on-demand" and not gpu.binding.vfio_ready:
-            return replace(gpu, neighbours=(), obstacle="")
-        neighbours = self._sysfs.neighbours(gpu.card)
-        why = obstacle(gpu.card, neighbours, may_move=not gpu.is_prebound)
-        if gpu.is_prebound and record.lost_in_boot and self._casting.may_switch_any():
-            why = "its record was damaged, and a VM may have it; bind it to nvidia, or reboot"
-        elif not gpu.is_prebound and not self._proc.sees_host():
-            why = why or INVISIBLE
-        return replace(gpu, neighbours=neighbours, obstacle=why)
-
-    def _with_files(self, gpu: Gpu, driver: Driver | None) -> Gpu:
-        return replace(gpu, missing_files=missing_files(gpu, driver, self._proc))
-
-    def _ask_nvml(self, gpus: list[Gpu], driver: Driver | None) -> Answers:
-        if driver is None:
-            return self._prober.answers("", {})
-        tokens = {
-            gpu.address: (gpu.binding, driver.nvml_stamp, self._mig_layout(gpu), not gpu.verdict)
-            for gpu in gpus
-            if gpu.binding.driver == NVIDIA_DRIVER
-            and not gpu.switch
-            and not (gpu.role.exclude and self._casting.excludes_slot(gpu.address))
-        }
-        served = [gpu.address for gpu in gpus if not gpu.role.exclude]
-        return self._prober.answers(driver.nvml_library, tokens, served)
-
-    def _mig_layout(self, gpu: Gpu) -> object:
-        return self._proc.mig_layout(gpu.facts.minor) if gpu.facts else frozenset()
-
-    def _learn(self, position: int, gpu: Gpu, answers: Answers) -> Gpu:
-        """Add NVML's answer, name the GPU if it is new, and remember both."""
-        answer = answers.get(gpu.address)
-        if isinstance(answer, Facts):
-            gpu = self._with_role(replace(gpu, facts=answer))
-            self._ledger.note(gpu.address, lost_in_boot=None)
-        elif isinstance(answer, NvmlError):
-            gpu = replace(gpu, reason=str(answer), hidden=answer.kind == "missing")
-        elif gpu.address in answers:
-            gpu = replace(gpu, pending=True)
-        elif gpu.binding.driver == NVIDIA_DRIVER and not gpu.switch and not gpu.role.exclude:
-            gpu = replace(gpu, reason="the driver's files are missing")
-
-        numbers = {DeviceType.GPU: gpu.facts.minor} if gpu.facts else {}
-        if gpu.is_prebound:
-            numbers[DeviceType.VFIO] = position
-        new = {k: self._ledger.free_name(k, n) for k, n in numbers.items() if k not in gpu.names}
-        # Until it is known what the GPU is, its role is a guess, and binds nobody.
-        role = gpu.role if numbers else self._ledger.get(gpu.address).role
-        self._ledger.note(gpu.address, names=gpu.names | new, facts=gpu.facts, role=role)
-        return replace(gpu, names=gpu.names | new)
-
-    def _problems(self, answers: Answers) -> Iterator[Problem]:
-        snapshot = self.snapshot
-        if not snapshot.gpus:
-            yield no_gpus(self._host)
-        yield from gpu_problems(
-            snapshot,
-            answers,
-            module_loaded=self._sysfs.module_version() is not None,
-            where_searched=self._drivers.where_searched,
-        )
-        yield from self._casting.problems(snapshot.gpus.values(), settled=snapshot.settled)
-
-
-def _links(gpus: list[Gpu], asked: Answers) -> dict[str, dict[str, int]]:
-    """Each GPU's NVLinks. A domain is named after its first GPU, which may be the last to answer.
-
-    So that the name holds from the first answer on, a GPU that NVML has yet to describe keeps its
-    place: at the end of any link to it, and on the NVSwitches if GPUs of its model are.
-    """
-    on_switches = {gpu.card.device_id for gpu in gpus if NVSWITCH in gpu.nvlinks}
-    links = {gpu.address: gpu.nvlinks for gpu in gpus if gpu.facts}
-    for gpu in (gpu for gpu in gpus if gpu.address in asked and not gpu.facts):
-        links[gpu.address] = {NVSWITCH: 1} if gpu.card.device_id in on_switches else {}
-    return links
+    def _scan_once(self) -> float:
+        with self._progress:
+            self._requested = serving = self._requested + 1  # So that `catch_up` waits for this.
+            self._scan_due = Deadline(STALL_SECONDS, self._clock)
+        scanned = self._scanner.scan(self._scanned)
+        with self._progress:
+            is_new = scanned is not self.snapshot
+            self._scan_due = None
+            self.snapshot = self._scanned = scanned
+        if is_new:
+            self._on_change(scanned)
+        with self._progress:
+            self._served = serving
+            self._progress.notify_all()
+        return self._interval

@@ -1,15 +1,16 @@
-"""NVML's events, for the GPUs that are in use."""
+"""Keeps an NVML worker listening for faults on each GPU that is in use."""
 
 import logging
 import threading
 from collections.abc import Callable
 from functools import partial
 
+from plugin.health.faults import FATAL_ERRORS
+from plugin.health.monitor import HealthMonitor
 from plugin.host.nvml.client import Call, Nvml, NvmlError
-from plugin.inventory.health import FATAL_ERRORS, Health
-from plugin.inventory.snapshot import Gpu, Snapshot
+from plugin.inventory.snapshot import GpuSnapshot, Snapshot
 from plugin.runtime.threads import Loop, spawn
-from plugin.runtime.timing import Backoff, Deadline
+from plugin.runtime.timing import Backoff, Clock, Deadline
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +23,12 @@ class Watchers:
     def __init__(
         self,
         nvml: Nvml,
-        health: Health,
+        health: HealthMonitor,
         snapshot: Callable[[], Snapshot],
-        in_use: Callable[[Gpu], bool],
+        in_use: Callable[[GpuSnapshot], bool],
+        clock: Clock,
     ) -> None:
+        self._clock = clock
         self._nvml = nvml
         self._health = health
         self._snapshot = snapshot
@@ -37,11 +40,16 @@ class Watchers:
         self._loop = Loop("watchers", self._start_due)
         self._due: dict[str, Deadline] = {}
 
+        self._is_started = False
+
     def start(self) -> None:
+        self._is_started = True
         self._loop.start()
 
     def maintain(self) -> None:
-        """Take over the workers of the GPUs that are in use, and let go of the others at once."""
+        """Take over the workers of the GPUs that are in use, and close the others at once."""
+        if not self._is_started:
+            return
         with self._lock:
             snapshot = self._snapshot()
             wanted = {gpu.address for gpu in snapshot.gpus.values() if self._is_wanted(gpu)}
@@ -57,17 +65,16 @@ class Watchers:
                 self._reserve(address, snapshot)
                 self._schedule(address, _FIRST_PAUSE)
 
-    def _is_wanted(self, gpu: Gpu) -> bool:
+    def _is_wanted(self, gpu: GpuSnapshot) -> bool:
         # A faulty GPU has nothing more to tell, and holding it would block its reset.
-        is_sound = not (gpu.reason or gpu.verdict or gpu.is_prebound or gpu.switch)
-        return is_sound and self._in_use(gpu)
+        return gpu.availability.is_healthy and gpu.is_on_nvidia and self._in_use(gpu)
 
     def _reserve(self, address: str, snapshot: Snapshot) -> None:
         library = snapshot.require_driver().nvml_library
         [self._calls[address]] = self._nvml.start(library, "watch", [address])
 
     def _schedule(self, address: str, pause: float) -> None:
-        self._due[address] = Deadline(pause)
+        self._due[address] = Deadline(pause, self._clock)
         self._loop.wake()
 
     def _start_due(self) -> float | None:
@@ -82,16 +89,16 @@ class Watchers:
                 spawn("watch", partial(self._listen, snapshot.gpus[address], self._calls[address]))
             return min((end.remaining for end in self._due.values()), default=None)
 
-    def _listen(self, gpu: Gpu, call: Call) -> None:
+    def _listen(self, gpu: GpuSnapshot, call: Call) -> None:
         failed = False
         try:
             for xid in call.results():
-                self._health.report(gpu.address, xid, "nvml")
+                self._health.report_xid(gpu.address, xid, "nvml")
         except NvmlError as error:
             failed = True
             log.info("%s has no NVML events for now: %s", gpu, error)
             if action := FATAL_ERRORS.get(error.kind):
-                self._health.condemn(gpu, None, action, on_probation=True)
+                self._health.mark_unhealthy(gpu, None, action, clears_on_probe=True)
         with self._lock:
             if self._calls.get(gpu.address) is call:  # Its worker has failed, or been replaced.
                 del self._calls[gpu.address]

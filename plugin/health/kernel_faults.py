@@ -5,23 +5,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from msgspec import Struct
-
+from cdi.root import Root
+from plugin.health.monitor import HealthMonitor
 from plugin.host.kernel_log import Complaint, KernelLog, ModuleLoaded, Record, Xid
-from plugin.host.state import RecordFolder
-from plugin.inventory.health import Health
 from plugin.model.errors import PluginError
 from plugin.runtime.status import Problem, Status
 from plugin.runtime.threads import spawn
+from plugin.state.folder import RecordFolder
+from plugin.state.format import BookmarkRecord
+
+_KMSG = "/dev/kmsg"
 
 
-class _Bookmark(Struct):
-    boot_id: str
-    sequence: int
+def kernel_log_path(host: Root) -> str:
+    return host.in_view(_KMSG) if host.exists(_KMSG) else _KMSG
 
 
 def follow_kernel_log(
-    path: str, folder: Path, boot_id: str, health: Health, status: Status
+    path: str, folder: Path, boot_id: str, health: HealthMonitor, status: Status
 ) -> None:
     """Catch up on what was logged while we were away, and go on in the background."""
     try:
@@ -33,9 +34,9 @@ def follow_kernel_log(
         )
         status.report("kernel-log", Problem("KernelLogUnreadable", message))
         return
-    bookmarks = RecordFolder(folder, _Bookmark, sync=False)
+    bookmarks = RecordFolder(folder, BookmarkRecord, sync=False)
     stored = bookmarks.load()[0].get("kernel-log")
-    bookmark = stored if stored and stored.boot_id == boot_id else _Bookmark(boot_id, -1)
+    bookmark = stored if stored and stored.boot_id == boot_id else BookmarkRecord(boot_id, -1)
 
     def save() -> None:
         with suppress(PluginError):
@@ -47,8 +48,9 @@ def follow_kernel_log(
             if isinstance(record, Complaint):
                 health.report_complaint(record.address, record.message)
             elif isinstance(record, Xid) and record.sequence > bookmark.sequence:
-                bookmark.sequence, old = record.sequence, record.sequence <= old_until
-                health.report(
+                bookmark.sequence = record.sequence
+                old = record.sequence <= old_until
+                health.report_xid(
                     record.address, record.number, "kernel", old=old, recovery=record.recovery
                 )
         return bookmark.sequence != last

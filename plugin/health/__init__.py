@@ -1,0 +1,1 @@
+"""Finds faulty GPUs, and notices when they have recovered."""
