@@ -1,77 +1,47 @@
-"""The `kubernetes` client, without the cost of the parts that we seldom or never use.
+"""Connects through the `kubernetes` library: for proxies, and kubeconfigs that are not plain.
 
-Its package imports all of itself, and with that pydantic, requests and two OAuth libraries. They
-are a third of the daemon's start and a quarter of its memory, and only a kubeconfig that refreshes
-an OIDC token calls on them. So each is imported when it is first used.
+No other module imports the library. It is large, so import this one only when it is needed.
 """
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
-from types import ModuleType
-from typing import Any
+from pathlib import Path
 
-__all__ = ["ConfigException", "Configuration", "RESTClientObject", "load_credentials"]
+from kubernetes.client import Configuration
+from kubernetes.client.rest import RESTClientObject
+from kubernetes.config import ConfigException, load_kube_config
+from kubernetes.config.incluster_config import InClusterConfigLoader
 
-# Each module, and the classes that the client takes from it by `from ... import`.
-_POSTPONED = {
-    "kubernetes.client.api_client": ["ApiClient"],
-    "kubernetes.dynamic": [],
-    "kubernetes.informer": [],
-    "kubernetes.leaderelection": [],
-    "kubernetes.stream": [],
-    "kubernetes.watch": [],
-    "oauthlib.oauth2": [],
-    "requests_oauthlib": ["OAuth2Session"],
-}
+from plugin.kube.connection import POOL_SIZE, Connection, to_one_server
+from plugin.kube.credentials import SERVICE_ACCOUNT, CredentialsError
 
 
-class _StandIn(ModuleType):
-    """Makes way for the real module as soon as anything of that is needed."""
-
-    def __init__(self, name: str, classes: Sequence[str]) -> None:
-        super().__init__(name)
-        vars(self).update({each: partial(self._construct, each) for each in classes})
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # The import system asks for these.
-            raise AttributeError(name)
-        self.withdraw()
-        return getattr(import_module(self.__name__), name)
-
-    def withdraw(self) -> None:
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
-
-    def _construct(self, name: str, /, *args: object, **kwargs: object) -> Any:
-        return self.__getattr__(name)(*args, **kwargs)
-
-
-@contextmanager
-def _postponing(modules: Mapping[str, Sequence[str]]) -> Iterator[None]:
-    stand_ins = [_StandIn(name, classes) for name, classes in modules.items()]
-    for stand_in in stand_ins:
-        sys.modules.setdefault(stand_in.__name__, stand_in)
-    try:
-        yield
-    finally:
-        for stand_in in stand_ins:
-            stand_in.withdraw()
-
-
-with _postponing(_POSTPONED):
-    from kubernetes.client import Configuration
-    from kubernetes.client.rest import RESTClientObject
-    from kubernetes.config import ConfigException, load_incluster_config, load_kube_config
-
-
-def load_credentials(kubeconfig: str) -> Configuration:
+def load_credentials(kubeconfig: str, service_account: Path = SERVICE_ACCOUNT) -> Configuration:
     """With no kubeconfig, those of the pod's service account."""
     settings = Configuration()
     if kubeconfig:
         load_kube_config(kubeconfig, client_configuration=settings, persist_config=False)
     else:
-        load_incluster_config(settings)
+        token_file, ca_file = service_account / "token", service_account / "ca.crt"
+        InClusterConfigLoader(str(token_file), str(ca_file)).load_and_set(settings)
     return settings
+
+
+def connect_with_library(kubeconfig: str, service_account: Path) -> Connection:
+    settings = load_credentials(kubeconfig, service_account)
+    settings.connection_pool_maxsize = POOL_SIZE
+    settings.keep_alive = True
+    server = settings.host if "://" in settings.host else f"https://{settings.host}"
+    manager = RESTClientObject(settings).pool_manager
+    authorization = partial(_authorization, settings)
+    if settings.proxy:
+        return Connection(server, authorization, manager, prefix=server.rstrip("/"))
+    return to_one_server(manager, server, authorization)
+
+
+def _authorization(settings: Configuration) -> str:
+    """The library renews the token here if it has expired."""
+    try:
+        header: str = settings.get_api_key_with_prefix("BearerToken") or ""
+    except ConfigException as error:
+        raise CredentialsError(str(error)) from error
+    return header.strip()

@@ -19,12 +19,16 @@ PATH = "/validate-resource-claim-parameters"
 
 
 class _Request(msgspec.Struct, rename="camel"):
+    """The fields of an AdmissionRequest that the webhook reads."""
+
     uid: str
     object: Any = None
     old_object: Any = None
 
 
 class _Review(msgspec.Struct):
+    """An AdmissionReview, as the API server sends it."""
+
     request: _Request
 
 
@@ -46,15 +50,16 @@ def review(body: bytes) -> Reply:
 
 
 class Certificate:
-    """Read again when its files change. Until a renewal is whole, the last good one serves."""
+    """Serves TLS with the last valid certificate and key, and reloads them when they change."""
 
     def __init__(self, certificate: Path, key: Path) -> None:
         self._files = str(certificate), str(key)
-        self._stamps = list(map(stamp, self._files))
+        self._stamps = [stamp(file) for file in self._files]
         self._context = self._load()
 
     def wrap(self, connection: socket.socket) -> socket.socket:
-        if (stamps := list(map(stamp, self._files))) != self._stamps:
+        stamps = [stamp(file) for file in self._files]
+        if stamps != self._stamps:
             try:
                 self._context = self._load()
                 log.info("read the renewed certificate %s", self._files[0])

@@ -1,1 +1,1 @@
-"""The gRPC services that the kubelet calls. Protobuf stops here."""
+"""gRPC for both of the kubelet's APIs: socket servers, pod resources and the liveness probe."""

@@ -19,9 +19,11 @@ log = logging.getLogger(__name__)
 
 
 class Liveness:
-    def __init__(self) -> None:
-        self.checks: list[Callable[[], object]] = []
-        """Each calls one of our own services, and raises RpcError if that does not answer."""
+    """Serves `grpc.health.v1.Health`."""
+
+    def __init__(self, ping: Callable[[], None]) -> None:
+        """`ping` calls our own services, and raises RpcError if one does not answer."""
+        self._ping = ping
         self._pool = ThreadPoolExecutor(2)
 
     def start(self, port: int) -> None:
@@ -52,8 +54,7 @@ class Liveness:
         if request.service not in ("", "liveness"):
             await context.abort(grpc.StatusCode.NOT_FOUND, "ask for the service `liveness`")
         try:
-            for check in self.checks:
-                await asyncio.wrap_future(self._pool.submit(check))
+            await asyncio.wrap_future(self._pool.submit(self._ping))
         except grpc.RpcError as error:
             log.error("our own socket does not answer: %s", error.code())
             return pb.HealthCheckResponse(status=pb.HealthCheckResponse.NOT_SERVING)

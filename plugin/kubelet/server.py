@@ -19,10 +19,13 @@ MAX_SOCKET_PATH = 105  # grpcio's limit, which is a little under the kernel's.
 def handler(service: Any, implementation: object) -> grpc.GenericRpcHandler:
     """Route each method in a service's descriptor to the method of that name, if there is one."""
     methods = {}
-    for method in (m for m in service.methods if hasattr(implementation, m.name)):
-        streams = method.server_streaming
+    for method in service.methods:
+        if not hasattr(implementation, method.name):
+            continue
         make = (
-            grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+            grpc.unary_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.unary_unary_rpc_method_handler
         )
         methods[method.name] = make(
             getattr(implementation, method.name),
@@ -56,6 +59,8 @@ def dial(path: Path | str) -> grpc.Channel:
 
 
 class SocketServer:
+    """Serves gRPC handlers at one path, and can tell when its socket is gone."""
+
     def __init__(
         self,
         path: Path,

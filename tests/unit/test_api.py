@@ -45,7 +45,7 @@ def imported_by_a_request(kubeconfig):
 
 def test_a_plain_token_costs_none_of_the_clients_large_dependencies(tmp_path, server):
     server.write_kubeconfig(path := tmp_path / "kubeconfig")
-    assert not imported_by_a_request(path) & {"pydantic", "requests", "websocket"}
+    assert not imported_by_a_request(path) & {"kubernetes", "pydantic", "requests", "websocket"}
 
 
 def test_an_expired_oidc_token_is_still_refreshed(tmp_path, server):

@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from plugin.kube.slices import Features, build_slices, slice_name
-from plugin.model.device import Device, DeviceType
+from plugin.dra.slices import Features, build_slices, slice_name
+from plugin.model import DRIVER_NAME
+from plugin.model.slice_device import SliceDevice
 
 LABEL = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 BODY = {"attributes": {"type": {"string": "gpu"}}, "capacity": {"memory": {"value": "80Gi"}}}
@@ -11,17 +12,14 @@ BODY = {"attributes": {"type": {"string": "gpu"}}, "capacity": {"memory": {"valu
 
 def devices(count, memory=80 * 2**30):
     capacity = {"memory": memory} if memory else {}
-    return [
-        Device(f"gpu-{n}", DeviceType.GPU, "0000:4a:00.0", {"type": "gpu"}, capacity)
-        for n in range(count)
-    ]
+    return [SliceDevice(f"gpu-{n}", {"type": "gpu"}, capacity) for n in range(count)]
 
 
 @pytest.mark.parametrize(
     ("version", "body"), [("v1", BODY), ("v1beta2", BODY), ("v1beta1", {"basic": BODY})]
 )
 def test_each_api_version_gets_its_own_shape(version, body):
-    assert build_slices(devices(1), "node", version, Features()) == {
+    assert build_slices(devices(1), DRIVER_NAME, "node", version, Features()) == {
         "00000-gpu.nvidia.com-node": {
             "driver": "gpu.nvidia.com",
             "nodeName": "node",
@@ -35,7 +33,7 @@ def test_each_api_version_gets_its_own_shape(version, body):
     ("count", "sizes"), [(0, []), (128, [128]), (129, [128, 1]), (17 * 128, [128] * 17)]
 )
 def test_devices_are_split_at_the_limit_and_keep_their_order(count, sizes):
-    slices = build_slices(devices(count), "node", "v1", Features())
+    slices = build_slices(devices(count), DRIVER_NAME, "node", "v1", Features())
     specs = [spec for _, spec in sorted(slices.items())]
     assert [len(spec["devices"]) for spec in specs] == sizes
     assert [spec["pool"]["resourceSliceCount"] for spec in specs] == [len(sizes)] * len(sizes)
@@ -44,13 +42,13 @@ def test_devices_are_split_at_the_limit_and_keep_their_order(count, sizes):
 
 
 def test_an_empty_capacity_is_left_out_as_the_server_would_store_it():
-    [spec] = build_slices(devices(1, memory=None), "node", "v1", Features()).values()
+    [spec] = build_slices(devices(1, memory=None), DRIVER_NAME, "node", "v1", Features()).values()
     assert spec["devices"][0].keys() == {"name", "attributes"}
 
 
 @pytest.mark.parametrize("stem", ["n" * 231, "n" * 232, "n" * 252, "n." * 126, "nn" + ".n" * 125])
 def test_long_node_names_give_valid_and_distinct_slice_names(stem):
-    names = {slice_name(index, stem + last) for index in (0, 1) for last in "ab"}
+    names = {slice_name(index, DRIVER_NAME, stem + last) for index in (0, 1) for last in "ab"}
     assert len(names) == 4
     for name in names:
         assert len(name) <= 253

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import grpc
 
-from plugin.kubelet.dra import DRA_SERVICE, KUBELET_SECONDS, VERSIONS, DraService
-from plugin.kubelet.health import VERSIONS as HEALTH_VERSIONS
-from plugin.kubelet.health import HealthService
+from plugin.dra.health import VERSIONS as HEALTH_VERSIONS
+from plugin.dra.health import HealthService
+from plugin.dra.service import DRA_SERVICE, KUBELET_SECONDS, VERSIONS, DraService
 from plugin.kubelet.server import SocketServer, handler
-from plugin.model import DRIVER_NAME
 from plugin.model.errors import PluginError
 from plugin.runtime.status import Problem, Status
 from protos import registration_pb2 as pb
@@ -20,21 +19,26 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Registration"]
 
 
 class Registration:
+    """Owns the driver's two sockets: the one that the kubelet finds, and the one that it calls."""
+
     def __init__(
         self,
+        driver: str,
         dra: DraService,
         health: HealthService | None,
         registry_dir: Path,
         data_dir: Path,
         status: Status,
     ) -> None:
+        self._driver = driver
+        self._source = f"{driver} registration"
         self._status = status
         self._health = health
         handlers = dra.handlers() + (health.handlers() if health else [])
         self._dra = SocketServer(data_dir / "dra.sock", handlers, threads=256)
         # With threads of its own, GetInfo is answered within its one second even when every claim
         # is waiting.
-        socket = registry_dir / f"{DRIVER_NAME}-reg.sock"
+        socket = registry_dir / f"{driver}-reg.sock"
         self._own = SocketServer(socket, [handler(SERVICE, self)], threads=2, contested=False)
         self._not_registered("the kubelet has not been offered our socket yet", expected=True)
 
@@ -72,7 +76,7 @@ class Registration:
     def GetInfo(self, _request: pb.InfoRequest, _context: grpc.ServicerContext) -> pb.PluginInfo:
         return pb.PluginInfo(
             type="DRAPlugin",
-            name=DRIVER_NAME,
+            name=self._driver,
             endpoint=str(self._dra.path),
             supported_versions=VERSIONS + (HEALTH_VERSIONS if self._health else ()),
         )
@@ -82,11 +86,11 @@ class Registration:
     ) -> pb.RegistrationStatusResponse:
         if request.plugin_registered:
             log.info("registered with the kubelet")
-            self._status.report("registration")
+            self._status.report(self._source)
         else:
             self._not_registered(f"the kubelet refused to register us: {request.error}")
         return pb.RegistrationStatusResponse()
 
     def _not_registered(self, message: str, *, expected: bool = False) -> None:
         problem = Problem("NotRegistered", message, blocking=True, expected=expected)
-        self._status.report("registration", problem)
+        self._status.report(self._source, problem)

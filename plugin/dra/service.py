@@ -10,10 +10,9 @@ from typing import TypeVar
 import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
-from plugin.claims.engine import Claims
+from plugin.dra.driver import Driver
 from plugin.kubelet.server import handler
-from plugin.model import DRIVER_NAME
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import Busy, PluginError, Unavailable
 from plugin.runtime import logs, metrics
 from plugin.runtime.threads import in_parallel
@@ -27,14 +26,15 @@ DRA_SERVICE = pb.DESCRIPTOR.services_by_name["DRAPlugin"]
 VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin")
 KUBELET_SECONDS = 45.0
 _OUR_SHARE = 0.93  # The kubelet discards a late answer, and with it the reason.
-_ERROR_TYPES = {Busy: "busy", Unavailable: "unavailable"}
 
 Answer = TypeVar("Answer", pb.NodePrepareResourceResponse, pb.NodeUnprepareResourceResponse)
 
 
 class DraService:
-    def __init__(self, claims: Claims, pool: str) -> None:
-        self._claims = claims
+    """Passes each claim of a call to the driver, side by side, and measures and logs that."""
+
+    def __init__(self, driver: Driver, pool: str) -> None:
+        self._driver = driver
         self._pool = pool
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
@@ -45,7 +45,12 @@ class DraService:
         self, request: pb.NodePrepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodePrepareResourcesResponse:
         answers = _each(
-            "prepare", self._prepare, pb.NodePrepareResourceResponse, request.claims, context
+            self._driver.name,
+            "prepare",
+            self._prepare,
+            pb.NodePrepareResourceResponse,
+            request.claims,
+            context,
         )
         return pb.NodePrepareResourcesResponse(claims=answers)
 
@@ -53,7 +58,12 @@ class DraService:
         self, request: pb.NodeUnprepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodeUnprepareResourcesResponse:
         answers = _each(
-            "unprepare", self._unprepare, pb.NodeUnprepareResourceResponse, request.claims, context
+            self._driver.name,
+            "unprepare",
+            self._unprepare,
+            pb.NodeUnprepareResourceResponse,
+            request.claims,
+            context,
         )
         return pb.NodeUnprepareResourcesResponse(claims=answers)
 
@@ -61,22 +71,23 @@ class DraService:
         return pb.NodePrepareResourceResponse(
             devices=[
                 pb.Device(
-                    request_names=[prepared.grant.allocation.parent_request],
+                    request_names=[prepared.request],
                     pool_name=self._pool,
-                    device_name=prepared.grant.allocation.device,
+                    device_name=prepared.name,
                     cdi_device_ids=prepared.cdi_ids,
-                    share_id=prepared.grant.allocation.share_id,
+                    share_id=prepared.share_id,
                 )
-                for prepared in self._claims.prepare(ref, deadline)
+                for prepared in self._driver.prepare(ref, deadline)
             ]
         )
 
     def _unprepare(self, ref: ClaimRef, deadline: Deadline) -> pb.NodeUnprepareResourceResponse:
-        self._claims.unprepare(ref.uid, deadline)
+        self._driver.unprepare(ref, deadline)
         return pb.NodeUnprepareResourceResponse()
 
 
 def _each(
+    driver: str,
     operation: str,
     act: Callable[[ClaimRef, Deadline], Answer],
     answer_type: type[Answer],
@@ -89,7 +100,7 @@ def _each(
     def answer(ref: ClaimRef) -> Answer:
         with logs.context(claim=str(ref), uid=ref.uid):
             try:
-                with _measured(operation):
+                with _measured(driver, operation):
                     return act(ref, deadline)
             except PluginError as error:
                 log.warning("cannot %s: %s", operation, error)
@@ -102,8 +113,8 @@ def _each(
 
 
 @cache
-def _meters(operation: str) -> tuple[Counter, Gauge, Histogram]:
-    labels = DRIVER_NAME, operation
+def _meters(driver: str, operation: str) -> tuple[Counter, Gauge, Histogram]:
+    labels = driver, operation
     return (
         metrics.requests.labels(*labels),
         metrics.requests_inflight.labels(*labels),
@@ -112,17 +123,24 @@ def _meters(operation: str) -> tuple[Counter, Gauge, Histogram]:
 
 
 @contextmanager
-def _measured(operation: str) -> Iterator[None]:
-    (requests, inflight, duration), began = _meters(operation), time.monotonic()
+def _measured(driver: str, operation: str) -> Iterator[None]:
+    requests, inflight, duration = _meters(driver, operation)
+    began = time.monotonic()
     requests.inc()
     inflight.inc()
     try:
         yield
     except Exception as error:
-        kind = next((name for t, name in _ERROR_TYPES.items() if isinstance(error, t)), None)
-        metrics.errors[operation].labels(DRIVER_NAME, kind or f"{operation}_devices").inc()
+        metrics.errors[operation].labels(driver, _error_type(error, operation)).inc()
         raise
     finally:
+        seconds = time.monotonic() - began
         inflight.dec()
-        duration.observe(seconds := time.monotonic() - began)
+        duration.observe(seconds)
     log.info("%sd in %.1f ms", operation, seconds * 1000)
+
+
+def _error_type(error: Exception, operation: str) -> str:
+    if isinstance(error, Busy):
+        return "busy"
+    return "unavailable" if isinstance(error, Unavailable) else f"{operation}_devices"

@@ -2,73 +2,80 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from plugin.inventory.snapshot import Snapshot
-from plugin.kube.api import Api, ApiError, Json
-from plugin.kube.features import fallbacks, probe_features, without_dropped
-from plugin.kube.mirror import Mirror
-from plugin.kube.resources import GROUP, Resources
-from plugin.kube.slices import Features, build_slices, needs_features
-from plugin.model import DRIVER_NAME
-from plugin.model.device import Device
+from plugin.dra.driver import Driver
+from plugin.dra.features import probe_features, without_dropped
+from plugin.dra.resource_api import GROUP, ResourceApi
+from plugin.dra.slices import Features, build_slices, needs_features
+from plugin.kube.api import ApiError, Json
+from plugin.kube.informer import Informer
+from plugin.model.slice_device import SliceDevice
 from plugin.runtime import metrics
 from plugin.runtime.status import Problem, Status
 from plugin.runtime.threads import Loop
-from plugin.runtime.timing import Backoff, Deadline
+from plugin.runtime.timing import Backoff, Clock, Deadline
 
 log = logging.getLogger(__name__)
 
-_FIRST_ANSWERS_SECONDS = 2.0
-"""How long a start waits for NVML, so as to publish once rather than GPU by GPU."""
+_DISCOVERY_SECONDS = 2.0
+"""How long a start waits for the driver, so as to publish once rather than device by device."""
 
 
 class Publisher:
+    """Keeps one driver's slices for this node as the driver's devices are now."""
+
     def __init__(
         self,
-        api: Api,
-        resources: Resources,
+        driver: Driver,
         node: str,
-        snapshot: Callable[[], Snapshot],
+        resources: ResourceApi,
         status: Status,
+        on_published: Callable[[Features], None],
+        clock: Clock,
     ) -> None:
-        self._api = api
-        self._resources = resources
+        self._driver = driver
         self._node = node
-        self._snapshot = snapshot
-        self._status = status
-        self._loop = Loop("publisher", self._pass)
-        self.wake = self._loop.wake
-        selector = f"spec.nodeName={node},spec.driver={DRIVER_NAME}"
-        self._mirror = Mirror(api, self._discover_path, selector, self.wake)
+        self._resources = resources
+        self._api = resources.api
+        self._report = partial(status.report, f"{driver.name} publisher")
+        self._on_published = on_published
+        self._loop = Loop("publisher", self.publish)
+        selector = f"spec.nodeName={node},spec.driver={driver.name}"
+        self._informer = Informer(
+            self._api, self._discover_path, self.wake, field_selector=selector
+        )
         self._features: Features | None = None
         self._backoff = Backoff(0.1, 20)
         self._built: tuple[object, dict[str, Json]] = None, {}
         self._in_step: object = None
         """The wanted and the stored slices, when they last needed no write."""
-        self._patience = Deadline(_FIRST_ANSWERS_SECONDS)
+        self._discovery = Deadline(_DISCOVERY_SECONDS, clock)
         self._altered: dict[str, tuple[Json, Json]] = {}
         """Specs that the server stored otherwise than we sent them. Resending would not help."""
         starting = "the ResourceSlices are not published yet"
-        status.report("publisher", Problem("NotPublished", starting, blocking=True, expected=True))
+        self._report(Problem("NotPublished", starting, blocking=True, expected=True))
 
     def start(self) -> None:
-        self._mirror.start("slice-watch")
+        self.start_watch()
         self._loop.start()
 
-    def _discover_path(self) -> str:
-        self._features = None  # The server may have been restarted with other gates.
-        self._resources.discover()
-        return self._resources.slices_path()
+    def start_watch(self) -> None:
+        self._informer.start("slice-watch")
 
-    def _pass(self) -> float | None:
-        snapshot = self._snapshot()
-        if not snapshot.settled and not self._patience.expired:
-            return self._patience.remaining
-        stored, devices = None, snapshot.devices
+    def wake(self) -> None:
+        self._loop.wake()
+
+    def publish(self) -> float | None:
+        """One pass of the loop. Returns the seconds after which another is needed, if one is."""
+        if self._driver.is_discovering() and not self._discovery.expired:
+            return self._discovery.remaining
+        devices = self._driver.devices()
+        stored = None
         try:
-            if (stored := self._mirror.items()) is None:
+            if (stored := self._informer.items()) is None:
                 return None
             version, features = self._resources.version(), self._features_for(devices)
             self._sync(self._slices(devices, version, features), stored)
@@ -76,29 +83,40 @@ class Publisher:
             if error.status != 409:  # A conflict says only that the watch is about to bring news.
                 metrics.publish_errors.inc()
                 message = f"cannot publish ResourceSlices: {error}"
-                self._status.report("publisher", Problem("NotPublished", message, blocking=True))
-            return None if stored is None else self._backoff.next()  # The mirror retries itself.
+                self._report(Problem("NotPublished", message, blocking=True))
+            return None if stored is None else self._backoff.next()  # The informer retries itself.
         self._backoff.reset()
+        self._on_published(features)
         altered = (
             Problem("SliceAltered", f"the API server changed ResourceSlice {name} as it stored it")
             for name in self._altered
         )
-        self._status.report("publisher", *fallbacks(features, devices), *altered)
+        self._report(*altered)
         return None
 
+    def _discover_path(self) -> str:
+        self._features = None  # The server may have been restarted with other gates.
+        self._resources.discover()
+        return self._resources.slices_path()
+
     def _slices(
-        self, devices: Sequence[Device], version: str, features: Features
+        self, devices: Sequence[SliceDevice], version: str, features: Features
     ) -> dict[str, Json]:
-        """A claim changes the snapshot several times, and seldom the slices, which can be large."""
+        """A claim wakes us several times, and seldom the slices, which can be large."""
         # Only without counters does it show whether a device exists yet.
         listed = [replace(d, exists=True) for d in devices] if features.counters else devices
         if (basis := (listed, version, features)) != self._built[0]:
-            self._built = basis, build_slices(devices, self._node, version, features)
+            self._built = (
+                basis,
+                build_slices(devices, self._driver.name, self._node, version, features),
+            )
         return self._built[1]
 
-    def _features_for(self, devices: Sequence[Device]) -> Features:
+    def _features_for(self, devices: Sequence[SliceDevice]) -> Features:
         if (features := self._features) is None and needs_features(devices):
-            self._features = features = probe_features(self._api, self._resources, self._node)
+            self._features = features = probe_features(
+                self._resources, self._driver.name, self._node
+            )
         return features or Features()
 
     def _sync(self, wanted: dict[str, Json], stored: dict[str, Json]) -> None:
@@ -151,7 +169,7 @@ class Publisher:
         method, path = ("PUT", f"{path}/{name}") if current else ("POST", path)
         written = self._api.request(method, path, body)
         metrics.slice_writes.labels(method).inc()
-        self._mirror.note(written)
+        self._informer.note(written)
         self._altered.pop(name, None)
         if written["spec"] != spec:
             self._altered[name] = spec, written["spec"]
@@ -173,5 +191,5 @@ class Publisher:
             if error.status != 404:
                 raise
         metrics.slice_writes.labels("DELETE").inc()
-        self._mirror.note(current, deleted=True)
+        self._informer.note(current, deleted=True)
         self._altered.pop(name, None)

@@ -1,7 +1,7 @@
 """The `resource.k8s.io` group, in whichever version the server has."""
 
 from plugin.kube.api import Api, ApiError, ApiUnavailable, Json
-from plugin.model.claim import Claim, ClaimRef, is_reallocated
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import PluginError
 from plugin.runtime.timing import Deadline
 
@@ -9,9 +9,11 @@ GROUP = "resource.k8s.io"
 VERSIONS = ("v1", "v1beta2", "v1beta1")
 
 
-class Resources:
+class ResourceApi:
+    """Finds that version, and reads ResourceClaims in it."""
+
     def __init__(self, api: Api) -> None:
-        self._api = api
+        self.api = api
         self._version: str | None = None
 
     def version(self, deadline: Deadline | None = None) -> str:
@@ -20,7 +22,7 @@ class Resources:
     def discover(self, deadline: Deadline | None = None) -> str:
         """Ask again: an upgrade of the cluster can take away the version in use."""
         try:
-            served = self._api.request("GET", f"/apis/{GROUP}", deadline=deadline)["versions"]
+            served = self.api.request("GET", f"/apis/{GROUP}", deadline=deadline)["versions"]
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -38,22 +40,15 @@ class Resources:
         return f"/apis/{GROUP}/{self.version()}/resourceslices"
 
     def claim(self, ref: ClaimRef, deadline: Deadline) -> Json:
-        if (stored := self._find_claim(ref, deadline)) is None:
+        if (stored := self.find_claim(ref, deadline)) is None:
             raise PluginError("it does not exist; create it, or recreate the pod")
         return stored
 
-    def is_gone(self, claim: Claim, deadline: Deadline, *, pool: str) -> bool:
-        """Whether it no longer has the devices that it had. Raises if that is not known."""
-        stored = self._find_claim(claim.ref, deadline)
-        if stored is None or stored["metadata"]["uid"] != claim.ref.uid:
-            return True
-        return not stored.get("status", {}).get("allocation") or is_reallocated(claim, stored, pool)
-
-    def _find_claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
+    def find_claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
         version = self.version(deadline)
         path = f"/apis/{GROUP}/{version}/namespaces/{ref.namespace}/resourceclaims/{ref.name}"
         try:
-            return self._api.request("GET", path, deadline=deadline)
+            return self.api.request("GET", path, deadline=deadline)
         except ApiError as error:
             if error.status != 404:
                 raise
