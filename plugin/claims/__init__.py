@@ -1,1 +1,1 @@
-"""Prepares and unprepares claims: plan, record, apply, undo."""
+"""Prepares GPU claims: plan, record the intent, change the hardware, write the spec, and undo."""

@@ -2,26 +2,25 @@
 
 from cdi.nvidia import NO_OTHER_GPUS, capability_node, device_nodes, drm_links, extra_edits
 from cdi.root import Root
-from cdi.spec import DeviceNode, Edits, Mount
+from cdi.spec import DeviceNode, Edits
 from plugin.host.driver import Driver
-from plugin.host.mps import MpsFolder
 from plugin.host.proc import Proc
 from plugin.host.sysfs import Sysfs
-from plugin.inventory.snapshot import Gpu
+from plugin.inventory.snapshot import GpuSnapshot
 from plugin.model.errors import Busy
 from plugin.model.mig import Instance
 from plugin.model.opaque import Iommu
 
-_MPS_PIPE = "/tmp/nvidia-mps"
-
 
 class DeviceEdits:
+    """Builds the CDI edits of single devices, for both APIs."""
+
     def __init__(self, host: Root, sysfs: Sysfs, proc: Proc) -> None:
         self._host = host
         self._sysfs = sysfs
         self._proc = proc
 
-    def gpu(self, gpu: Gpu, driver: Driver, instance: Instance | None = None) -> Edits:
+    def gpu(self, gpu: GpuSnapshot, driver: Driver, instance: Instance | None = None) -> Edits:
         """A whole GPU, or one MIG instance of it."""
         assert gpu.facts
         minor = gpu.facts.minor
@@ -44,7 +43,7 @@ class DeviceEdits:
         """`gdrcopy`, `gds` or `mofed`; empty if the host has none of its devices."""
         return extra_edits(name, driver.files.root, driver.dev_root, self._host)
 
-    def vfio(self, gpu: Gpu, iommu: Iommu) -> Edits:
+    def vfio(self, gpu: GpuSnapshot, iommu: Iommu) -> Edits:
         if not gpu.binding.vfio_ready:
             raise Busy(f"{gpu} has left VFIO: it is bound to {gpu.binding.driver or 'no driver'}")
         device, api = f"/dev/vfio/{gpu.card.iommu_group}", "/dev/vfio/vfio"
@@ -58,13 +57,3 @@ class DeviceEdits:
                 raise Busy(f"{gpu}: {path} does not exist on the host; check --host-root")
         nodes = tuple(DeviceNode(path, self._host.on_host(path)) for path in paths)
         return NO_OTHER_GPUS + Edits(device_nodes=nodes)
-
-
-def mps_edits(folder: MpsFolder) -> Edits:
-    """A daemon that is not in a pod has the host's own shared memory."""
-    if not folder.pipe.is_dir():
-        raise Busy(f"the MPS daemon's folder {folder.pipe} is gone")
-    shm = str(folder.shm) if folder.shm.is_dir() else "/dev/shm"
-    options = ("rw", "nosuid", "nodev", "bind")
-    mounts = Mount(str(folder.pipe), _MPS_PIPE, options), Mount(shm, "/dev/shm", options)
-    return Edits(env=(f"CUDA_MPS_PIPE_DIRECTORY={_MPS_PIPE}",), mounts=mounts)

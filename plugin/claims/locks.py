@@ -9,6 +9,8 @@ from plugin.runtime.timing import Deadline
 
 
 class Locks:
+    """A family of locks, such as one for each GPU. `kind` names it in errors."""
+
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._changed = threading.Condition()

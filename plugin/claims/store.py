@@ -9,48 +9,56 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from plugin.claims.plan import Plan
-from plugin.host.state import RecordFolder
-from plugin.inventory.ledger import GpuRecord
+from plugin.claims.plan import ClaimPlan, Phase, PlannedDevice, placeholder_plan
+from plugin.inventory.snapshot import Snapshot
+from plugin.model.claim import Claim
 from plugin.model.device import DeviceType
 from plugin.runtime.status import Problem
+from plugin.state.codec import GpuCodec, StoredGpu, convert
+from plugin.state.folder import RecordFolder
+from plugin.state.format import ClaimRecord, DeviceRecord, PlanRecord
+
+FOLDER = "claims"
 
 
 class ClaimStore:
-    """Records are not synced: they must outlive a killed process, but not a reboot."""
+    """One record for each claim. None is synced, since none means anything after a reboot."""
 
-    def __init__(self, folder: Path, boot_id: str) -> None:
-        self._current = folder / boot_id
-        self._folder = RecordFolder(self._current, Plan, sync=False)
+    def __init__(self, data_dir: Path, codec: GpuCodec, boot_id: str) -> None:
+        self._codec = codec
+        self._current = data_dir / FOLDER / boot_id
+        self._folder = RecordFolder(self._current, PlanRecord, sync=False)
         self._lock = threading.RLock()
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, ClaimPlan] = {}
         self._holders: dict[str, set[str]] = defaultdict(set)
+        self._salvaged: dict[str, list[str]] = {}
+        """The names in the spec of each claim whose record was damaged."""
         self._released = {path.stem for path in self._current.glob("*.released")}
-        for plan in self._folder.load()[0].values():
+        for plan in self._folder.load_as(self._from_record)[0].values():
             self.remember(plan)
 
-    def get(self, uid: str) -> Plan | None:
+    def get(self, uid: str) -> ClaimPlan | None:
         return self._plans.get(uid)
 
     def uids(self) -> list[str]:
         return list(self._plans)
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[ClaimPlan]:
         return list(self._plans.values())
 
-    def gpu_records(self) -> dict[str, GpuRecord]:
+    def gpu_copies(self) -> dict[str, StoredGpu]:
         """What the claims can tell of their GPUs' own records."""
-        known: dict[str, GpuRecord] = {}
+        known: dict[str, StoredGpu] = {}
         for plan in self.plans():
-            for grant in plan.held:
-                kind = DeviceType.VFIO if grant.type == DeviceType.VFIO else DeviceType.GPU
-                name = grant.allocation.device.partition("-mig-")[0]
-                known.setdefault(grant.address, GpuRecord({kind: name}))
-            for address, copy in plan.records.items():
-                changes = {change.key: change for change in known[address].changes}
+            for device in plan.held:
+                kind = DeviceType.VFIO if device.type == DeviceType.VFIO else DeviceType.GPU
+                name = device.name.partition("-mig-")[0]
+                known.setdefault(device.address, StoredGpu({kind: name}))
+            for address, copy in plan.gpu_copies.items():
+                changes = {change.identity: change for change in known[address].changes}
                 for change in copy.changes:
-                    users = changes[change.key].claims if change.key in changes else ()
-                    changes[change.key] = replace(change, claims=users + change.claims)
+                    others = changes[change.identity].owners if change.identity in changes else ()
+                    changes[change.identity] = replace(change, owners=others + change.owners)
                 known[address] = replace(copy, changes=tuple(changes.values()))
         return known
 
@@ -60,15 +68,15 @@ class ClaimStore:
     def is_in_containers(self, address: str) -> bool:
         with self._lock:
             plans = (self._plans[uid] for uid in self._holders.get(address, ()))
-            return any(plan.done for plan in plans)
+            return any(plan.phase.is_prepared for plan in plans)
 
-    def holders(self, addresses: Iterable[str], *, besides: str) -> list[Plan]:
+    def holders(self, addresses: Iterable[str], *, besides: str) -> list[ClaimPlan]:
         with self._lock:
             uids = {uid for address in addresses for uid in self._holders[address]}
             return [self._plans[uid] for uid in sorted(uids - {besides})]
 
-    def save(self, plan: Plan) -> None:
-        self._folder.save(plan.claim.ref.uid, plan)
+    def save(self, plan: ClaimPlan) -> None:
+        self._folder.save(plan.uid, self._to_record(plan))
         self.remember(plan)
 
     def delete(self, uid: str) -> None:
@@ -91,17 +99,18 @@ class ClaimStore:
     def released(self) -> set[str]:
         return self._released.copy()
 
-    def unmark(self, uid: str) -> None:
-        with suppress(OSError):
-            (self._current / f"{uid}.released").unlink(missing_ok=True)
-            self._released.discard(uid)
+    def unmark(self, uids: Iterable[str]) -> None:
+        for uid in uids:
+            with suppress(OSError):
+                (self._current / f"{uid}.released").unlink(missing_ok=True)
+                self._released.discard(uid)
 
     def of_earlier_boots(self) -> list[str]:
         uids = {path.stem for path in self._current.parent.glob("*/*.json")}
         return sorted(uids - self._plans.keys())
 
     def begin_boot(self) -> None:
-        """Forget the earlier ones, and make this one's folder while the disk has room."""
+        """Forget earlier boots, and make this one's folder while the disk has room."""
         for folder in self._current.parent.glob("*"):
             if folder != self._current:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -114,15 +123,50 @@ class ClaimStore:
     def problems(self) -> list[Problem]:
         return self._folder.problems()
 
-    def improve(self, salvaged: Plan) -> None:
-        """Replace a salvaged plan, if it is still there, with one that knows of more devices."""
-        with self._lock:
-            last = self._plans.get(salvaged.claim.ref.uid)
-            if last and last.salvaged and len(salvaged.grants) > len(last.grants):
-                self.remember(salvaged)
+    def salvage(self, uid: str, names: list[str], snapshot: Snapshot) -> None:
+        """Have a claim whose record is damaged hold the devices with these names."""
+        self._salvaged[uid] = names
+        self.remember(placeholder_plan(uid, names, snapshot))
 
-    def remember(self, plan: Plan) -> None:
+    def update_salvaged(self, snapshot: Snapshot) -> None:
+        """A GPU whose name was lost with its own record may have it again by now."""
+        for uid, names in self._salvaged.items():
+            plan = placeholder_plan(uid, names, snapshot)
+            with self._lock:
+                last = self._plans.get(uid)
+                if last and last.phase.is_placeholder and len(plan.devices) > len(last.devices):
+                    self.remember(plan)
+
+    def remember(self, plan: ClaimPlan) -> None:
+        """Like `save`, but in memory only."""
         with self._lock:
-            self._plans[plan.claim.ref.uid] = plan
+            self._plans[plan.uid] = plan
             for address in plan.addresses:
-                self._holders[address].add(plan.claim.ref.uid)
+                self._holders[address].add(plan.uid)
+
+    def _to_record(self, plan: ClaimPlan) -> PlanRecord:
+        return PlanRecord(
+            convert(plan.claim, ClaimRecord),
+            convert(plan.devices, tuple[DeviceRecord, ...]),
+            plan.phase.value,
+            done=plan.phase.is_prepared,
+            adopted=plan.phase == Phase.ADOPTED,
+            records={address: self._codec.encode(gpu) for address, gpu in plan.gpu_copies.items()},
+        )
+
+    def _from_record(self, record: PlanRecord) -> ClaimPlan:
+        return ClaimPlan(
+            convert(record.claim, Claim),
+            convert(record.grants, tuple[PlannedDevice, ...]),
+            _phase_of(record),
+            {address: self._codec.decode(gpu) for address, gpu in record.records.items()},
+        )
+
+
+def _phase_of(record: PlanRecord) -> Phase:
+    """An earlier release wrote no phase, and a later one may have more."""
+    with suppress(ValueError):
+        return Phase(record.phase)
+    if not record.done:
+        return Phase.PREPARING
+    return Phase.ADOPTED if record.adopted else Phase.PREPARED

@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
 from plugin.host.proc import Proc
-from plugin.model.claim import Claim
+from plugin.kubelet.pod_resources import InUse
+from plugin.model.claim import Claim, is_gone
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import PluginError
 from plugin.runtime import logs
+from plugin.runtime.threads import Loop
 from plugin.runtime.timing import Deadline
 
 log = logging.getLogger(__name__)
@@ -16,15 +19,8 @@ log = logging.getLogger(__name__)
 _SECONDS = 60.0
 
 
-class InUse(NamedTuple):
-    """What the kubelet has on the node, each as `namespace/name`."""
-
-    pods: set[str]
-    claims: set[str]
-
-
 class Sweeper:
-    """A claim goes only if the kubelet, the host's processes and the API server all agree.
+    """Unprepares a claim if the kubelet, the host's processes and the API server say it is unused.
 
     They are asked in that order, so a claim that is in use costs the API server nothing.
     """
@@ -35,14 +31,25 @@ class Sweeper:
         claims: Callable[[], Collection[Claim]],
         in_use: Callable[[], InUse | None],
         proc: Proc,
-        is_gone: Callable[[Claim, Deadline], bool],
+        fetch: Callable[[ClaimRef, Deadline], dict[str, Any] | None],
+        pool: str,
         unprepare_if: Callable[[str, Callable[[], bool], Deadline], bool],
+        interval: float,
     ) -> None:
         self._claims = claims
         self._in_use = in_use
         self._proc = proc
-        self._is_gone = is_gone
+        self._fetch = fetch
+        self._pool = pool
+        self._interval = interval
         self._unprepare_if = unprepare_if
+
+    def start(self) -> None:
+        def one_pass() -> float:
+            self.sweep()
+            return self._interval
+
+        Loop("sweeper", one_pass).start()
 
     def sweep(self) -> None:
         claims = [claim for claim in self._claims() if claim.pod_uids and claim.ref.is_named]
@@ -58,8 +65,12 @@ class Sweeper:
 
     def _remove_if_gone(self, claim: Claim) -> None:
         ref, deadline = claim.ref, Deadline(_SECONDS)
+
+        def has_ended() -> bool:
+            return is_gone(claim, self._fetch(ref, deadline), self._pool)
+
         with logs.context(claim=str(ref), uid=ref.uid), suppress(PluginError):
-            if self._unprepare_if(ref.uid, lambda: self._is_gone(claim, deadline), deadline):
+            if self._unprepare_if(ref.uid, has_ended, deadline):
                 log.info("unprepared, since the claim is gone and nothing uses it")
 
 

@@ -3,12 +3,13 @@
 import pytest
 
 from cdi.root import Root
-from plugin.claims.allotment import VENDOR, Allotment, Allotments
 from plugin.claims.edits import DeviceEdits
+from plugin.deviceplugin.resources import Unit
+from plugin.deviceplugin.responses import VENDOR, ContainerResponse, ResponseBuilder
 from plugin.host.driver import DriverFinder, DriverSettings
 from plugin.host.proc import Proc
 from plugin.host.sysfs import Sysfs
-from plugin.inventory.resources import Unit
+from plugin.inventory.snapshot import NvmlState
 from plugin.sim.container import create_container
 from plugin.sim.node import DRIVER_ROOT, SimNode, h100s
 from tests.support.device_plugin import gpu_nodes
@@ -27,7 +28,7 @@ class Host:
         self.node, self.cdi = SimNode.build(folder, h100s(3)), folder / "cdi"
         root, sysfs = Root(str(folder), str(folder)), Sysfs(folder / "sys", lambda _: None)
         self._driver = DriverFinder(DriverSettings(DRIVER_ROOT, ""), root, sysfs).current()
-        self._allotments = Allotments(DeviceEdits(root, sysfs, Proc(root)))
+        self._allotments = ResponseBuilder(DeviceEdits(root, sysfs, Proc(root)))
 
     def allot(self, strategy, ids="uuid", *flags, others=()):
         chosen = settings(
@@ -44,8 +45,10 @@ def host(tmp_path):
 
 @BOTH_IDS
 def test_the_strategies_for_nvidias_runtime_name_the_gpus_and_write_nothing(host, ids, names):
-    assert host.allot("envvar", ids) == Allotment({"NVIDIA_VISIBLE_DEVICES": ",".join(names)})
-    assert host.allot("volume-mounts", ids) == Allotment(
+    assert host.allot("envvar", ids) == ContainerResponse(
+        {"NVIDIA_VISIBLE_DEVICES": ",".join(names)}
+    )
+    assert host.allot("volume-mounts", ids) == ContainerResponse(
         {"NVIDIA_VISIBLE_DEVICES": LIST}, {f"{LIST}/{name}": "/dev/null" for name in names}
     )
     assert not host.cdi.exists()
@@ -61,7 +64,7 @@ def test_the_cdi_strategies_give_just_those_gpus_and_the_driver(host, ids, names
     assert (value, annotated.cdi_ids) == (",".join(expected), [])
 
     others = [Unit(gpu(0), "GPU-0", "6")]
-    assert host.allot("cdi-cri", ids, others=others) == Allotment(cdi_ids=expected)
+    assert host.allot("cdi-cri", ids, others=others) == ContainerResponse(cdi_ids=expected)
     container = create_container(host.cdi, expected)
     assert gpu_nodes(container.nodes) == {"/dev/nvidia1", "/dev/nvidia2"}
     assert "/dev/nvidiactl" in container.nodes
@@ -76,7 +79,7 @@ def test_device_specs_are_passed_only_beside_a_strategy_that_is_not_cdi(host):
     assert nodes["/dev/nvidia-uvm"] == f"{host.node.root}/dev/nvidia-uvm"
 
 
-@pytest.mark.parametrize("doubt", [{"pending": True}, {"reason": "lost"}])
+@pytest.mark.parametrize("doubt", [{"nvml": NvmlState.REPEAT_QUERY}, {"nvml": NvmlState.FAILED}])
 def test_a_gpu_whose_minor_is_in_doubt_is_not_in_the_spec(host, doubt):
     host.allot("cdi-cri", others=[Unit(gpu(0, **doubt), "GPU-0", "6")])
     with pytest.raises(LookupError, match="unresolvable"):
