@@ -61,8 +61,10 @@ test-gpu: $(VENV)/.dev
 test-crashes: $(VENV)/.dev  ## Kill the daemon at every step; test-fast does so at a share of them
 	ALL_CRASHES=1 $(PYTEST) --numprocesses 3 tests/scenario/test_crashes.py
 
+# The cluster's network has no way out, so the driver rig is first run outside it to fill its cache.
 bench: $(VENV)/.dev  ## Measure a plugin; see docs/performance.md for ARGS
 	@$(BIN)/python -m compileall -q plugin cdi protos
+	$(BENCH_DRIVER) true
 	$(CLUSTER) --control-plane-only --feature-gates DRAPartitionableDevices -- \
 		$(BENCH_DRIVER) $(BIN)/python -m tests.rigs.bench $(ARGS)
 

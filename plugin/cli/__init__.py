@@ -1,1 +1,1 @@
-"""Commands, flags and output."""
+"""The command line: each command's entry point, its flags and its output."""

@@ -1,9 +1,9 @@
-"""`gpu-dra claims`."""
+"""`gpu-dra claims`: lists the prepared claims, and what unprepare will restore."""
 
 from plugin.cli import node
 from plugin.cli.output import NO_DAEMON, print_json, print_table
 from plugin.cli.parsing import Parser
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.report import ClaimReport
 
 

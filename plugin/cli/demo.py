@@ -1,4 +1,4 @@
-"""`gpu-dra demo`: the real daemon on a simulated node."""
+"""`gpu-dra demo`: runs the real daemon on a simulated node."""
 
 import os
 import sys

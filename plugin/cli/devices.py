@@ -1,4 +1,4 @@
-"""`gpu-dra devices`."""
+"""`gpu-dra devices`: lists the node's GPUs, their roles and health, or their topology."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def show_gpus(gpus: list[GpuReport]) -> None:
 
 
 def show_topology(gpus: list[GpuReport]) -> None:
-    """Columns go by the rows' numbers, which leaves room for sixteen."""
+    """Print the matrix of paths. Columns are headed by row number, so that sixteen GPUs fit."""
     print_table(
         ("#", "NAME", *map(str, range(len(gpus)))),
         (
@@ -71,7 +71,7 @@ def show_topology(gpus: list[GpuReport]) -> None:
 
 
 def _role(role: dict[str, object]) -> list[str]:
-    """What differs from a plain GPU served through DRA."""
+    """List how the role differs from that of a plain GPU served through DRA."""
     usual = role_fields(Role())
     words = {"exclude": "excluded", "mig": "{}-mig", "shares": "shares={}", "passthrough": "{}"}
     if role["passthrough"] == "never":

@@ -1,4 +1,4 @@
-"""`gpu-dra doctor`."""
+"""`gpu-dra doctor`: runs every check of the node and the cluster, and prints the findings."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,13 +7,13 @@ from cdi.root import Root
 from plugin.cli import node
 from plugin.cli.output import print_json, print_table
 from plugin.cli.parsing import Parser
+from plugin.config.settings import Settings
 from plugin.doctor import cluster
 from plugin.doctor.finding import Finding
 from plugin.doctor.node import check_driver, check_gpus, check_iommu, check_kubelet, check_state
 from plugin.doctor.runtime import check_cdi
-from plugin.kube.api import Api, ApiError, Throttle
+from plugin.kube.api import Api, ApiError, ApiUnavailable, Throttle
 from plugin.model.report import NodeReport
-from plugin.model.settings import Settings
 
 
 def run(prog: str, argv: list[str]) -> int:
@@ -33,7 +33,8 @@ def run(prog: str, argv: list[str]) -> int:
 
 
 def _diagnose(report: NodeReport, settings: Settings) -> Iterator[Finding]:
-    setup, runtime = report.setup, None
+    setup = report.setup
+    runtime = None
     yield from check_driver(report)
     yield from check_gpus(report)
     yield from check_iommu(report)
@@ -51,9 +52,15 @@ def _diagnose(report: NodeReport, settings: Settings) -> Iterator[Finding]:
             with suppress(ApiError):
                 runtime = cluster.runtime_version(api, setup.node_name)
         except ApiError as error:
-            advice = "" if "; " in str(error) else "; check the network and our credentials"
-            yield Finding("API", "fail", f"{error}{advice}")
+            yield Finding("API", "fail", _with_advice(error))
     if setup.needs_cdi:
         yield check_cdi(Root("/", setup.host_root), setup.cdi_root, runtime)
     else:
         yield Finding("CDI", "skip", "no device list strategy uses it")
+
+
+def _with_advice(error: ApiError) -> str:
+    """Add advice to a failed request. Other errors, such as missing credentials, have their own."""
+    if isinstance(error, ApiUnavailable) or error.status:
+        return f"{error}; check the network and our credentials"
+    return str(error)

@@ -1,4 +1,4 @@
-"""The flags of `gpu-dra serve`. Those that the Go driver has keep its names and defaults."""
+"""Defines the flags of the daemon and the webhook, with NVIDIA's names and defaults."""
 
 import re
 from pathlib import Path
@@ -15,9 +15,10 @@ from plugin.cli.parsing import (
     one_of,
     seconds,
 )
-from plugin.model import plugin_config
-from plugin.model.roles import APIS, PASSTHROUGH_MODES, parse_shares
-from plugin.model.settings import KUBELET_SOCKET
+from plugin.config import plugin_config
+from plugin.config.node_config import parse_shares
+from plugin.config.settings import KUBELET_SOCKET
+from plugin.model.roles import APIS, PASSTHROUGH_MODES
 from plugin.model.xids import Action
 
 
@@ -36,7 +37,15 @@ def _file(text: str) -> Path | None:
 
 
 def _driver_root(text: str) -> str:
-    return text if text == "auto" else host_path(text) or "/"
+    if text == "auto":
+        return text
+    return host_path(text) or "/"
+
+
+def _seconds_or_zero(text: str) -> float:
+    if number(text.removesuffix("s")) == 0:
+        return 0.0
+    return seconds(text)
 
 
 def _search_path(text: str) -> tuple[str, ...]:
@@ -50,10 +59,12 @@ def _port(text: str) -> int:
 
 
 def _endpoint(text: str) -> tuple[str, int] | None:
+    if not text:
+        return None
     host, colon, port = text.rpartition(":")
-    if text and not (colon and re.fullmatch("[0-9]+", port)):
+    if not (colon and re.fullmatch("[0-9]+", port)):
         raise ValueError("expected an address such as :8080 or 127.0.0.1:8080")
-    return (host.strip("[]"), _port(port)) if text else None
+    return host.strip("[]"), _port(port)
 
 
 def _url_path(text: str) -> str:
@@ -75,7 +86,7 @@ def _no_imex(text: str) -> str:
 
 
 def xid_list(text: str) -> tuple[int, ...]:
-    """NVIDIA's plugins pass over what is not a number."""
+    """Parse a list of XIDs. As in NVIDIA's plugins, a word that is not a number is ignored."""
     return tuple(int(word) for word in _words(text) if re.fullmatch("[0-9]{1,9}", word))
 
 
@@ -159,12 +170,12 @@ SERVE = (
     Flag("http-endpoint", "", "serves /readyz and metrics, such as :8080; off if unset", _endpoint),
     Flag("metrics-path", "/metrics", "the path of the metrics", _url_path),
     Flag("healthcheck-port", "-1", "the gRPC liveness probe's port; -1 for none, 0 for any", _port),
-    Flag("rescan-interval", "4", "seconds between looks at the host, besides events", seconds),
+    Flag("rescan-interval", "4", "seconds between scans of the host, besides events", seconds),
     Flag(
         "idle-check-interval",
         "60",
         "seconds between NVML's checks of a GPU, or more if it is slow to open; 0 for none",
-        lambda text: number(text.removesuffix("s")) and seconds(text),
+        _seconds_or_zero,
     ),
     Flag("nvml-timeout", "20", "seconds after which an NVML call counts as hung", seconds),
     Flag("rebind-timeout", "20", "seconds after which a bind or unbind counts as hung", seconds),

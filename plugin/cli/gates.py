@@ -1,34 +1,7 @@
-"""The Go driver's feature gates, and what each means here."""
+"""Reads the value of `--feature-gates`."""
 
 from plugin.cli.parsing import boolean
-
-ON_BY_DEFAULT = (
-    "DeviceMetadata",
-    "MPSSupport",
-    "NVMLDeviceHealthCheck",
-    "PassthroughSupport",
-    "TimeSlicingSettings",
-)
-"""`false` turns them off."""
-
-OPT_IN = ("ConsumableShares", "DynamicMIG")
-"""These change what is on offer."""
-
-UNSUPPORTED = ("DRAListTypeAttributes", "FabricManagerPartitioning")
-"""`true` asks for something that we lack, and is refused."""
-
-INERT = (
-    "AllAlpha",
-    "AllBeta",
-    "ComputeDomainCliques",
-    "ContextualLogging",
-    "CrashOnNVLinkFabricErrors",
-    "HostManagedIMEXDaemon",
-    "IMEXDaemonsWithDNSNames",
-    "LoggingAlphaOptions",
-    "LoggingBetaOptions",
-)
-"""These belong to other programs, but arrive in the same variable."""
+from plugin.config.gates import INERT, ON_BY_DEFAULT, OPT_IN, UNSUPPORTED
 
 
 def parse_gates(text: str) -> dict[str, bool]:

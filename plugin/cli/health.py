@@ -5,9 +5,7 @@ import msgspec
 from plugin.cli import node
 from plugin.cli.output import print_json
 from plugin.cli.parsing import Parser
-from plugin.host.instance import InstanceLock
-from plugin.model.errors import PluginError
-from plugin.model.settings import Settings
+from plugin.config.settings import Settings
 
 
 def run(prog: str, argv: list[str]) -> int:
@@ -23,19 +21,11 @@ def run(prog: str, argv: list[str]) -> int:
     if options.output == "json":
         print_json({"cleared": cleared})
     else:
-        print("\n".join(f"Cleared {a}." for a in cleared) or "There was no verdict to clear.")
+        print("\n".join(f"Cleared {a}." for a in cleared) or "There was no fault to clear.")
     return 0
 
 
 def _clear_on_disk(settings: Settings, names: list[str]) -> list[str]:
-    from plugin.daemon.control import clear_verdicts
-    from plugin.daemon.core import Core
-    from plugin.runtime.status import Status
+    from plugin.daemon.offline import clear_faults_on_disk  # Slow to import, and seldom needed.
 
-    if not settings.data_dir.is_dir():
-        raise PluginError(
-            f"{settings.data_dir} does not exist; set --kubelet-plugins-directory-path"
-        )
-    if not InstanceLock(settings.data_dir).try_acquire():
-        raise PluginError("the daemon is running but does not answer; try again")
-    return clear_verdicts(Core(settings, Status()).ledger, names)
+    return clear_faults_on_disk(settings, names)

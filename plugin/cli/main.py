@@ -1,4 +1,4 @@
-"""Entry points. A command's module is imported only when it runs."""
+"""The entry points of the installed commands. A command's module is imported only when it runs."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""How a command reaches the node: through its daemon, or else by looking for itself."""
+"""How a command finds the node's daemon and asks it, or else scans the node by itself."""
 
 import argparse
 import http.client
@@ -11,10 +11,10 @@ import msgspec
 
 from plugin.cli import flags
 from plugin.cli.parsing import Parser, add_flags, flag_values, go_style
+from plugin.config.settings import Settings
 from plugin.host.instance import CONTROL_SOCKET
 from plugin.model.errors import PluginError
 from plugin.model.report import NodeReport
-from plugin.model.settings import Settings
 
 _FLAGS = (*flags.SERVE, *flags.DEVICE_PLUGIN)
 _ANSWER_SECONDS = 5
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 5
 def parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     """Takes the daemon's flags and variables, so that in its pod it needs none."""
     add_output(parser)
-    parser.epilog = "The flags and variables of `gpu-dra serve` say where to look."
+    parser.epilog = "The flags and variables of `gpu-dra serve` say where things are."
     add_flags(parser, _FLAGS, hidden=True)
     options = parser.parse_intermixed_args(go_style(argv, _FLAGS))
     values, given = flag_values(_FLAGS, vars(options), os.environ)
@@ -65,6 +65,6 @@ def node_report(settings: Settings) -> NodeReport:
             return msgspec.json.decode(answer, type=NodeReport)
         except msgspec.DecodeError as error:
             raise PluginError("the daemon is of another version; use its own gpu-dra") from error
-    from plugin.daemon.control import survey  # Slow to import, and seldom needed.
+    from plugin.daemon.offline import survey  # Slow to import, and seldom needed.
 
     return survey(settings)

@@ -1,4 +1,4 @@
-"""Tables that fit 100 columns, and JSON. Whatever a name holds, it is printed as plain text."""
+"""Prints JSON, and tables that fit 100 columns, with any control characters escaped."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, gap: int = 2) -> None:
-    """A cell that is a list has a line for each item."""
+    """Print a table. A cell that is a list has a line for each item."""
     cells = [list(map(_cell, row)) for row in rows]
     widths = [max(map(_width, column)) for column in zip(map(Text, columns), *cells, strict=True)]
     headers = (
@@ -39,7 +39,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, gap
 
 
 def plain(value: object) -> str:
-    """With no control characters, and none that the terminal cannot take."""
+    """Return the value as text, with what the terminal cannot print escaped."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
     return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
 
@@ -49,5 +49,7 @@ def _width(cell: Text) -> int:
 
 
 def _cell(value: object) -> Text:
-    items = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    if value is None:
+        return Text("-")
+    items = value if isinstance(value, list) else [value]
     return Text("\n".join(map(plain, items)) or "-")

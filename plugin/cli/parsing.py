@@ -1,4 +1,4 @@
-"""Flags that can also be set by variables, in the manner of Kubernetes' Go programs."""
+"""Parses flags that environment variables can also set, as Kubernetes' Go programs do."""
 
 import argparse
 import math
@@ -14,6 +14,8 @@ class UsageError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises UsageError instead of exiting."""
+
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog, description=description, allow_abbrev=False)
 
@@ -23,14 +25,16 @@ class Parser(argparse.ArgumentParser):
 
 @dataclass(frozen=True)
 class Flag:
+    """One command-line flag: its names, variables, default and parser."""
+
     name: str
     default: str
     help: str
     parse: Callable[[str], Any] = str
-    """Raises ValueError with what it expected."""
+    """Converts the flag's text, or raises ValueError with what it expected."""
     aliases: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
-    """By default, the name in upper case."""
+    """The environment variables that set it; by default, its name in upper case."""
     repeats: bool = False
     """Whether it may be given several times, which is the same as once with commas."""
 
@@ -70,7 +74,7 @@ def add_flags(parser: Parser, flags: Sequence[Flag], *, hidden: bool = False) ->
 
 
 def go_style(argv: Sequence[str], flags: Sequence[Flag]) -> list[str]:
-    """Go programs take one dash as well as two."""
+    """Turn `-flag` into `--flag`, since Go programs take one dash as well as two."""
     names = {name for flag in flags for name in (flag.name, *flag.aliases)}
     return [f"-{w}" if w[:1] == "-" and w[1:].partition("=")[0] in names else w for w in argv]
 
@@ -78,13 +82,10 @@ def go_style(argv: Sequence[str], flags: Sequence[Flag]) -> list[str]:
 def flag_values(
     flags: Sequence[Flag], typed: Mapping[str, Any], environ: Mapping[str, str]
 ) -> tuple[dict[str, Any], set[str]]:
-    values, given = {}, set()
+    values = {}
+    given = set()
     for flag in flags:
-        # Python 3.11's argparse turns the value of `--flag=--` into an empty list.
-        texts = ["--" if text == [] else text for text in typed[flag.field] or ()] or None
-        sources = [(f"--{flag.name}", texts and (",".join(texts) if flag.repeats else texts[-1]))]
-        sources += [(name, environ.get(name) or None) for name in flag.environment]
-        source, text = next(((s, t) for s, t in sources if t is not None), ("", flag.default))
+        source, text = _source_and_text(flag, typed[flag.field], environ)
         try:
             values[flag.field] = flag.parse(text)
         except ValueError as error:
@@ -92,6 +93,20 @@ def flag_values(
         if source:
             given.add(flag.name)
     return values, given
+
+
+def _source_and_text(
+    flag: Flag, typed: Sequence[Any] | None, environ: Mapping[str, str]
+) -> tuple[str, str]:
+    """Return the flag or variable that sets the value, and its text. A default has no source."""
+    if typed:
+        # Python 3.11's argparse turns the value of `--flag=--` into an empty list.
+        texts = ["--" if text == [] else text for text in typed]
+        return f"--{flag.name}", ",".join(texts) if flag.repeats else texts[-1]
+    for name in flag.environment:
+        if text := environ.get(name):
+            return name, text
+    return "", flag.default
 
 
 def boolean(text: str) -> bool:
@@ -132,10 +147,12 @@ def one_of(choices: Collection[str]) -> Callable[[str], str]:
 
 
 def host_path(text: str) -> str:
-    """A path that someone else will open, and so cannot be relative to our folder."""
-    if text and not text.startswith("/"):
+    """Parse a path on the host. Another process opens it, so it must be absolute or empty."""
+    if not text:
+        return ""
+    if not text.startswith("/"):
         raise ValueError("expected an absolute path")
-    return text and os.path.normpath(text)
+    return os.path.normpath(text)
 
 
 def local_path(text: str) -> str:

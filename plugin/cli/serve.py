@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from plugin.cli import flags, gates
+from plugin.cli import flags
 from plugin.cli.parsing import Flag, Parser, UsageError, parse_flags
-from plugin.model.settings import Settings
+from plugin.config import gates
+from plugin.config.settings import Settings
 from plugin.model.xids import TABLE, Action
 from plugin.runtime import logs
-from plugin.runtime.threads import stop_signal
+from plugin.runtime.signals import stop_signal
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def run(prog: str, argv: list[str]) -> int:
         raise UsageError("the node's name is missing; set --node-name or NODE_NAME")
     if settings.passthrough == "on-demand" and not settings.enabled("PassthroughSupport"):
         raise UsageError("--passthrough=on-demand contradicts PassthroughSupport=false; drop one")
-    if settings.default_role.is_shared and not settings.enabled("ConsumableShares"):
+    if settings.default_role.is_shared and settings.feature_gates.get("ConsumableShares") is False:
         raise UsageError("--consumable-shares contradicts ConsumableShares=false; drop one")
     if settings.feature_gates.get("PassthroughSupport") and settings.passthrough == "prebound":
         log.info(
@@ -56,20 +57,21 @@ def read_settings(
 
 def _with_health_variables(settings: Settings) -> Settings:
     """NVIDIA's device plugin has two variables for health that have no flag."""
-    disabled, enabled = (
-        os.environ.get(f"DP_{verb}_HEALTHCHECKS", "") for verb in ("DISABLE", "ENABLE")
-    )
+    disabled = os.environ.get("DP_DISABLE_HEALTHCHECKS", "")
+    enabled = os.environ.get("DP_ENABLE_HEALTHCHECKS", "")
     skipped, counted = flags.xid_list(disabled), flags.xid_list(enabled)
-    switches = settings.feature_gates
+    feature_gates = settings.feature_gates
     if _EVERY_XID.search(enabled):
         skipped = ()
+    elif _EVERY_XID.search(disabled) and counted:
+        skipped = tuple(range(1000))
     elif _EVERY_XID.search(disabled):
-        skipped = tuple(range(1000)) if counted else ()
-        switches = switches if counted else switches | {"NVMLDeviceHealthCheck": False}
+        skipped = ()
+        feature_gates = feature_gates | {"NVMLDeviceHealthCheck": False}
     fatal = {x: Action.REBOOT if x in TABLE[Action.REBOOT] else Action.RESET for x in counted}
     return replace(
         settings,
-        feature_gates=switches,
+        feature_gates=feature_gates,
         additional_xids_to_ignore=settings.additional_xids_to_ignore + skipped,
         xid_actions=fatal | settings.xid_actions,
     )

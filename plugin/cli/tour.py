@@ -1,4 +1,4 @@
-"""The demo's steps. All that they show is read back from the node, the API server or a spec."""
+"""The steps of `gpu-dra demo`. They print only what they read back from the simulated node."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from plugin.model.claim import ON_DEMAND_CLASS, ClaimRef
+from plugin.model.claim import ON_DEMAND_CLASS
+from plugin.model.claim_ref import ClaimRef
 from plugin.sim.container import Container
 from plugin.sim.hardware import SimGpu
 from plugin.sim.node import SimNode, h100s
@@ -27,6 +28,8 @@ def demo_gpus() -> list[SimGpu]:
 
 
 class Tour:
+    """Runs the demo's steps in order, and prints the outcome of each."""
+
     def __init__(self, node: SimNode, sandbox: Sandbox) -> None:
         self._node = node
         self._sandbox = sandbox
@@ -123,7 +126,8 @@ class Tour:
 
     def _fault(self) -> None:
         self._heading(f"gpu-4 logs XID {_NEEDS_RESET}")
-        sandbox, address = self._sandbox, self._node.addresses[_FAULTY]
+        sandbox = self._sandbox
+        address = self._node.addresses[_FAULTY]
 
         def taints() -> list[str]:
             devices = (d for item in sandbox.slices() for d in item["spec"].get("devices", []))

@@ -1,4 +1,4 @@
-"""`gpu-dra validate`. It needs no node and no cluster."""
+"""`gpu-dra validate`: checks configuration files and manifests, with no node or cluster."""
 
 import re
 import sys
@@ -9,16 +9,18 @@ from msgspec import Struct
 from plugin.cli.node import add_output
 from plugin.cli.output import print_json, print_table
 from plugin.cli.parsing import Parser
-from plugin.model.document import MAX_BYTES, Node, read_documents
+from plugin.config.document import MAX_BYTES, Node, read_documents
+from plugin.config.node_config import parse_node_config
+from plugin.config.plugin_config import parse_plugin_config
 from plugin.model.errors import PluginError
 from plugin.model.manifest import config_errors
-from plugin.model.plugin_config import parse_plugin_config
-from plugin.model.roles import parse_node_config
 
 _PLUGIN_KEYS = {"version", "flags", "sharing", "imex"}
 
 
 class Result(Struct):
+    """The kind of one file, and the errors and warnings found in it."""
+
     file: str
     kind: str = "unknown"
     errors: list[str] = []
@@ -37,7 +39,8 @@ def run(prog: str, argv: list[str]) -> int:
         rows = ((r.file, r.kind, "invalid" if r.errors else "ok") for r in results)
         print_table(("FILE", "KIND", "RESULT"), rows)
         notes = [("error:", text) for result in results for text in result.errors]
-        if notes := notes + [("warning:", text) for result in results for text in result.warnings]:
+        notes += [("warning:", text) for result in results for text in result.warnings]
+        if notes:
             print()
             print_table(("", ""), notes, gap=1)
     return int(any(result.errors for result in results))
@@ -66,7 +69,10 @@ def check(data: bytes, result: Result) -> None:
             result.warnings += parse_plugin_config(data, result.file).ignored
         else:
             result.kind = "node configuration"
-            parse_node_config(data, result.file).check()
+            config = parse_node_config(data, result.file)
+            result.errors += config.selector_errors()
+            result.warnings += config.selector_warnings()
+            config.check()
     except PluginError as error:
         result.errors.append(str(error))
 
@@ -84,20 +90,18 @@ def _manifests(root: Node) -> Iterator[Node]:
 
 def _check_manifest(manifest: Node, result: Result) -> None:
     entries = manifest.mapping()
-    kind, metadata = (
-        entries["kind"].text(),
-        entries["metadata"].mapping() if "metadata" in entries else {},
-    )
-    where = (
-        f"{manifest.place}: {kind} {metadata['name'].text() if 'name' in metadata else ''}".strip()
-    )
+    kind = entries["kind"].text()
+    metadata = entries["metadata"].mapping() if "metadata" in entries else {}
+    name = metadata["name"].text() if "name" in metadata else ""
+    where = f"{manifest.place}: {kind} {name}".strip()
     result.errors += (f"{where}: {error}" for error in config_errors(manifest.value()))
+    if kind != "ConfigMap" or "data" not in entries:
+        return
     # A ConfigMap may carry either of our configuration files, among anyone else's.
-    for key, node in (
-        entries["data"].mapping().items() if kind == "ConfigMap" and "data" in entries else ()
-    ):
+    for key, node in entries["data"].mapping().items():
         if _is_ours(text := str(node.value())):
-            check(text.encode(), inner := Result(f"{where}: {key}"))
+            inner = Result(f"{where}: {key}")
+            check(text.encode(), inner)
             result.errors += inner.errors
             result.warnings += inner.warnings
 

@@ -1,4 +1,4 @@
-"""`gpu-dra webhook`."""
+"""`gpu-dra webhook`: serves the admission webhook that rejects bad opaque configuration."""
 
 import os
 
@@ -6,7 +6,7 @@ from plugin.cli import flags
 from plugin.cli.parsing import Parser, UsageError, parse_flags
 from plugin.kube.webhook import Certificate, serve_webhook
 from plugin.runtime import logs
-from plugin.runtime.threads import stop_signal
+from plugin.runtime.signals import stop_signal
 
 
 def run(prog: str, argv: list[str]) -> int:

@@ -1,11 +1,12 @@
-"""Checks of the API server: its version, its gates, and what it lets us do."""
+"""Checks the API server's version, its feature gates and our RBAC rights."""
 
 from collections.abc import Iterator
 
 from plugin.doctor.finding import Finding, failures, reported
+from plugin.dra.features import probe_features
+from plugin.dra.resource_api import GROUP, ResourceApi
 from plugin.kube.api import Api, ApiError
-from plugin.kube.features import probe_features
-from plugin.kube.resources import GROUP, Resources
+from plugin.model import DRIVER_NAME
 from plugin.model.report import NodeReport
 from plugin.runtime.threads import in_parallel
 
@@ -26,14 +27,14 @@ _WANTED = {
 
 
 def check_api(api: Api, report: NodeReport) -> Iterator[Finding]:
-    """Raises ApiError if the server cannot be asked at all."""
-    resources = Resources(api)
+    """Check the API version and the gates. Raises ApiError if the server cannot be asked."""
+    resources = ResourceApi(api)
     version = resources.discover()
     yield from failures(
         "API", reported(report, "NotPublished", "SliceAltered"), f"it serves {GROUP}/{version}"
     )
     try:
-        features = probe_features(api, resources, report.setup.node_name)
+        features = probe_features(resources, DRIVER_NAME, report.setup.node_name)
     except ApiError as error:
         yield Finding("gates", "skip", f"a dry run of a ResourceSlice failed: {error}")
         return
@@ -75,12 +76,14 @@ def check_rbac(api: Api, report: NodeReport) -> Iterator[Finding]:
     rights = [*_NEEDED, *wanted]
     denied = [right for right, no in zip(rights, in_parallel(is_denied, rights), strict=True) if no]
     advice = "add that to our ClusterRole"
-    faults = (f"we may not {r[2]} {r[1]}; {advice}" for r in denied if r not in wanted)
+    needed = (right for right in denied if right not in wanted)
+    faults = (f"we may not {verb} {resource}; {advice}" for _, resource, verb, _ in needed)
     yield from failures("RBAC", faults, "we have the rights that we need")
-    for right in (right for right in denied if right in wanted):
-        yield Finding(
-            "RBAC", "warn", f"we may not {right[2]} {right[1]}; for {wanted[right]}, {advice}"
-        )
+    for right in denied:
+        if right in wanted:
+            _, resource, verb, _ = right
+            message = f"we may not {verb} {resource}; for {wanted[right]}, {advice}"
+            yield Finding("RBAC", "warn", message)
 
 
 def runtime_version(api: Api, node: str) -> str | None:

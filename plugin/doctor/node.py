@@ -1,12 +1,13 @@
-"""Checks of the node itself."""
+"""Checks the node: its driver, GPUs, IOMMU, kubelet registration and stored state."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
+from plugin.deviceplugin.resources import GPU_RESOURCE
 from plugin.doctor.finding import Finding, failures, reported
 from plugin.host.instance import CONTROL_SOCKET, is_served
-from plugin.inventory.resources import GPU_RESOURCE
 from plugin.kubelet.pod_resources import PodResources
+from plugin.model.availability import Reason
 from plugin.model.gpu import is_vfio_driver
 from plugin.model.iommu import NO_IOMMU
 from plugin.model.report import NodeReport
@@ -38,6 +39,9 @@ def check_driver(report: NodeReport) -> Iterator[Finding]:
 def check_gpus(report: NodeReport) -> Iterator[Finding]:
     reasons = ("NoGpus", "UnsupportedPlatform", "NvmlUnavailable", "GpuUnhealthy", "GpuUnavailable")
     faults = reported(report, *reasons)
+    for gpu in report.gpus:  # The status tells of these by their cause, and not GPU by GPU.
+        if gpu.reason in (Reason.CONFIG_UNREAD, Reason.DEVICE_FILE_MISSING, Reason.SCAN_STALLED):
+            faults.append(f"{gpu.name} ({gpu.address}) is not on offer: {gpu.why_not}")
     offered = sum(bool(gpu.devices) for gpu in report.gpus)
     count = f"{offered} of {len(report.gpus)} are on offer"
     if not faults and reported(report, "DriverMissing"):
@@ -103,6 +107,7 @@ def check_state(report: NodeReport) -> Iterator[Finding]:
     stuck = (f"{gpu.address}: cannot {what}; {advice}" for gpu in report.gpus for what in gpu.stuck)
     yield from failures("stuck changes", stuck, "no rebind or other change awaits its undo")
     reasons = (
+        "Stalled",
         "StateDamaged",
         "StateNotSaved",
         "CheckpointDamaged",
@@ -112,6 +117,8 @@ def check_state(report: NodeReport) -> Iterator[Finding]:
     yield from failures(
         "state", reported(report, *reasons), f"{len(report.claims)} claims are prepared"
     )
+    for message in reported(report, "UnknownChange"):
+        yield Finding("state", "warn", message)
     yield from failures(
         "configuration", reported(report, "ConfigMissing", "ConfigInvalid"), "it is valid"
     )

@@ -1,4 +1,4 @@
-"""Whether the container runtime will read our CDI specs, going by its configuration files."""
+"""Checks, from its configuration files, that the container runtime will read our CDI specs."""
 
 import re
 import tomllib
@@ -12,6 +12,7 @@ from plugin.doctor.finding import Finding
 
 _CHECK = "CDI"
 _USUAL_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+_FIRST_WITH_CDI = {"containerd": (1, 7), "cri-o": (1, 27)}
 _FILES = {
     "containerd": (
         "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
@@ -25,7 +26,7 @@ _FILES = {
 
 
 def check_cdi(host: Root, cdi_root: str, runtime: str | None) -> Finding:
-    """`runtime` is as the Node has it, such as `containerd://2.0.1`, if that is known."""
+    """Check the runtime. `runtime` is the Node's value if known, such as `containerd://2.0.1`."""
     name, _, version = (runtime or "").partition("://")
     name = name or next((n for n, files in _FILES.items() if any(map(host.exists, files))), "")
     if name not in _FILES:
@@ -33,7 +34,8 @@ def check_cdi(host: Root, cdi_root: str, runtime: str | None) -> Finding:
             _CHECK, "warn", f"cannot tell for {name or 'this runtime'}; check that it has CDI on"
         )
     files = _FILES[name]
-    files = tuple(filter(host.exists, files))[:1] if name == "containerd" else files
+    if name == "containerd":
+        files = tuple(filter(host.exists, files))[:1]
     try:
         settings = dict(entry for pattern in files for entry in _settings(host, pattern))
         folders = _paths(settings, "cdi_spec_dirs", _USUAL_FOLDERS)
@@ -45,7 +47,7 @@ def check_cdi(host: Root, cdi_root: str, runtime: str | None) -> Finding:
     release = tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
     by_default = name == "cri-o" or release >= (2,) or settings.get("version") == 3
     where = files[0] if files else "its configuration, which is in no usual place,"
-    if release and release < (1, 7 if name == "containerd" else 27):
+    if release and release < _FIRST_WITH_CDI[name]:
         return Finding(_CHECK, "fail", f"{name} {version} is too old for CDI; upgrade it")
     if not settings.get("enable_cdi", by_default):
         remedy = f"set enable_cdi = true in {where} and restart it"
@@ -65,7 +67,9 @@ def _settings(host: Root, pattern: str, depth: int = 3) -> Iterator[tuple[str, A
     for path in (join(folder, n) for n in host.listdir(folder) if fnmatchcase(n, name)):
         document = tomllib.loads(host.read(path).decode())
         yield from _leaves(document)
-        for imported in _paths(document, "imports", ()) if depth else []:
+        if not depth:
+            continue
+        for imported in _paths(document, "imports", ()):
             yield from _settings(host, join(dirname(path), imported), depth - 1)
 
 
@@ -78,7 +82,10 @@ def _paths(table: dict[str, Any], key: str, default: tuple[str, ...]) -> tuple[s
 
 def _leaves(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        yield from _leaves(value) if isinstance(value, dict) else [(key, value)]
+        if isinstance(value, dict):
+            yield from _leaves(value)
+        else:
+            yield key, value
 
 
 def _canonical(folder: str, host: Root) -> str:

@@ -19,6 +19,8 @@ _PATH = re.compile(
 
 
 class ApiServer:
+    """Answers requests from its `objects`, and lists them all in `requests`."""
+
     def __init__(self, version: str = "v1") -> None:
         self.version = version
         self.minor = 34
@@ -132,6 +134,8 @@ def _merge_conditions(item: Json, patch: Json) -> None:
 
 
 class _Server(ThreadingHTTPServer):
+    """The listening socket."""
+
     request_queue_size = 128
 
     def __init__(self, api: ApiServer, port: int) -> None:
@@ -140,6 +144,8 @@ class _Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """One connection. It sends every answer in chunks, so that a watch can stream."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: _Server

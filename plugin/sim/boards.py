@@ -1,9 +1,11 @@
-"""Kinds of GPU, as data. The MIG profiles are those in NVIDIA's MIG user guide."""
+"""The GPU models that can be simulated. Their MIG profiles are from NVIDIA's MIG user guide."""
 
 from msgspec import Struct
 
 
 class SimProfile(Struct, frozen=True):
+    """A MIG profile of a simulated GPU model."""
+
     number: int  # NVML's enum, by which it is asked for.
     id: int
     name: str
@@ -20,6 +22,8 @@ class SimProfile(Struct, frozen=True):
 
 
 class Board(Struct, frozen=True):
+    """A GPU model: the properties that all its cards share."""
+
     product: str
     pci_name: str
     device_id: int

@@ -1,4 +1,4 @@
-"""What a container runtime makes of CDI ids."""
+"""Simulates how a container runtime resolves CDI device ids into a container's contents."""
 
 import json
 import os
@@ -11,7 +11,10 @@ from plugin.sim.objects import Json
 
 @dataclass
 class Container:
-    """`nodes` and `mounts` map paths in the container to paths on the host."""
+    """What the CDI specs give one container.
+
+    `nodes` and `mounts` map paths in the container to paths on the host.
+    """
 
     env: dict[str, str] = field(default_factory=dict)
     nodes: dict[str, str] = field(default_factory=dict)
@@ -20,8 +23,9 @@ class Container:
 
 
 def create_container(cdi_dir: Path, ids: Iterable[str]) -> Container:
-    """Raises LookupError, as a runtime fails, for an id or a host path that does not exist."""
-    container, numbered = Container(), set()
+    """Apply the ids' edits. Raises LookupError for a missing id or host path, as runtimes fail."""
+    container = Container()
+    numbered = set()
     for edits in _edits(cdi_dir, set(ids)):
         container.env |= dict(entry.split("=", 1) for entry in edits.get("env", []))
         container.nodes |= {n["path"]: n["hostPath"] for n in edits.get("deviceNodes", [])}

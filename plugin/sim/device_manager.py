@@ -1,4 +1,4 @@
-"""The kubelet's side of the device-plugin and pod-resources APIs."""
+"""Simulates the kubelet's side of the device-plugin and pod-resources APIs."""
 
 import os
 import threading
@@ -16,6 +16,8 @@ from protos import podresources_pb2 as pods_pb
 
 
 class DeviceManager:
+    """The simulated kubelet's device manager, which registers plugins and allocates devices."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "device-plugins"
         registration = handler(pb.DESCRIPTOR.services_by_name["Registration"], self)
@@ -23,17 +25,17 @@ class DeviceManager:
         lister = handler(pod_resources.SERVICE, self)
         self.pod_resources = SocketServer(folder / "pod-resources.sock", [lister], threads=4)
         self.devices: dict[str, dict[str, pb.Device]] = {}
-        """By resource and id, for as long as their plugin is connected."""
+        """Devices by resource and id, for as long as their plugin is connected."""
         self.pods: dict[str, tuple[str, list[str]]] = {}
         """Each pod's resource and device ids. A pod ends by being removed from here."""
         self.claims: dict[str, str] = {}
         """The ResourceClaim of each pod that has one."""
         self._channels: dict[str, grpc.Channel] = {}
-        """To the plugin that registered each resource last."""
+        """The channel to the plugin that registered each resource last."""
         self._dialled: list[grpc.Channel] = []
 
     def start(self) -> None:
-        """Or restart. As a kubelet does, it first deletes every plugin's socket."""
+        """Start or restart. As a kubelet does, it first deletes every plugin's socket."""
         self.stop()
         for socket in self.folder.glob("*.sock"):
             socket.unlink()
@@ -97,7 +99,7 @@ class DeviceManager:
         return pods_pb.Allocatable(devices=listed)
 
     def _listen(self, resource: str, channel: grpc.Channel) -> None:
-        """As in a kubelet, the end of a stream drops the resource's latest plugin, whichever."""
+        """Follow ListAndWatch. As in a kubelet, any stream's end drops the latest plugin."""
         channels, devices = self._channels, self.devices
         with suppress(grpc.RpcError, ValueError):
             for listing in Stub(channel, device_plugin.SERVICE).ListAndWatch(pb.Empty()):

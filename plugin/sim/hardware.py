@@ -1,4 +1,4 @@
-"""The simulated GPUs, described as data and shared between processes through a file."""
+"""Stores the state of the simulated GPUs in a file that all simulator processes share."""
 
 import fcntl
 import os
@@ -19,10 +19,12 @@ STATE_FILE = "sim/hardware.json"
 
 
 class Failure(Exception):
-    """The hardware refuses. Carries the name of an NVML error, such as NOT_FOUND."""
+    """The simulated hardware refuses a call. The argument names an NVML error, as NOT_FOUND."""
 
 
 class SimInstance(Struct):
+    """A MIG GPU instance on a simulated GPU."""
+
     gi: int
     profile: str
     start: int
@@ -33,6 +35,8 @@ class SimInstance(Struct):
 
 
 class SimGpu(Struct, kw_only=True):
+    """One simulated GPU: its model, its current settings and the faults injected into it."""
+
     address: str
     board: Board = H100
     driver: str | None = "nvidia"
@@ -42,7 +46,7 @@ class SimGpu(Struct, kw_only=True):
     """Whether the card has an audio function, in the GPU's IOMMU group."""
     uuid: str = field(default_factory=lambda: f"GPU-{uuid.uuid4()}")
     nvlinks: dict[str, int] = {}
-    """How many, by the address at their other end or by `switch`."""
+    """The number of links, by the address at their other end or by `switch`."""
     mig_enabled: bool = False
     mig_pending: bool | None = None
     """The mode after a reset, if that differs."""
@@ -65,6 +69,8 @@ class SimGpu(Struct, kw_only=True):
 
 
 class State(Struct, kw_only=True):
+    """The content of the state file: every GPU, the driver and the host's properties."""
+
     gpus: dict[str, SimGpu]
     sysfs: str
     dev: str
@@ -80,6 +86,8 @@ class State(Struct, kw_only=True):
 
 
 class Hardware:
+    """Reads, locks and edits the state file, and keeps the logs that tests inspect."""
+
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or Path(os.environ[ROOT_VARIABLE])
         self._path = self.root / STATE_FILE

@@ -1,4 +1,4 @@
-"""The kernel's PCI driver core and VFIO, acting on a folder laid out like sysfs and /dev."""
+"""Simulates the kernel's PCI driver core and VFIO, in a folder laid out like sysfs and /dev."""
 
 import errno
 import itertools
@@ -34,6 +34,8 @@ def _lowest_free(prefix: str, taken: Iterable[Path]) -> str:
 
 
 class Kernel:
+    """Binds, unbinds and resets simulated PCI functions, with a real kernel's errors and hangs."""
+
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self.sys = hardware.root / "sys"
@@ -111,7 +113,8 @@ class Kernel:
             self.unbind("nvidia", link.name)
         with self._hardware.edit() as state:
             for gpu in state.gpus.values():  # From Hopper on, only the module knows the mode.
-                gpu.mig_enabled &= gpu.board.architecture < HOPPER
+                if gpu.board.architecture >= HOPPER:
+                    gpu.mig_enabled = False
         for folder in (self._drivers / "nvidia", self.sys / "module/nvidia"):
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -138,8 +141,13 @@ class Kernel:
         if path.name == "driver_override":
             self.set_override(path.parent.name, text.strip() or None)
             return
-        with self._hardware.lock(text.strip()):
-            (self.bind if path.name == "bind" else self.unbind)(path.parent.name, text.strip())
+        driver = path.parent.name
+        address = text.strip()
+        with self._hardware.lock(address):
+            if path.name == "bind":
+                self.bind(driver, address)
+            else:
+                self.unbind(driver, address)
 
     def set_override(self, address: str, driver: str | None) -> None:
         (self.device(address) / "driver_override").write_text(f"{driver or _UNSET}\n")
@@ -170,7 +178,7 @@ class Kernel:
     def unbind(self, driver: str, address: str) -> None:
         if self.driver_of(address) != driver:
             raise _fail(errno.ENODEV)
-        self._drop_link(address)  # Before remove() runs, so the link lies during a hang.
+        self._drop_link(address)  # Before remove() runs, so it is gone during a hang.
         (self._drivers / driver / address).unlink()
         if driver == "nvidia":
             self._hang_while(address, lambda: self._in_use(address))
@@ -182,12 +190,13 @@ class Kernel:
         self._hardware.log("uevents", f"unbind {address}")
 
     def initialise(self, address: str) -> None:
-        """What a reset does, and so too the end of a binding to nvidia."""
+        """Clear the GPU's volatile state, as a reset or an unbind from nvidia does."""
         with self._hardware.edit() as state:
             gpu = state.gpus[address]
             if gpu.mig_pending is not None:
                 gpu.mig_enabled, gpu.mig_pending = gpu.mig_pending, None
-            gpu.instances, gpu.compute_mode, gpu.time_slice, gpu.recovery_action = [], 0, 0, 0
+            gpu.instances = []
+            gpu.compute_mode = gpu.time_slice = gpu.recovery_action = 0
             gpu.faults = {name: f for name, f in gpu.faults.items() if f != "GPU_IS_LOST"}
             gpu.powered_at = time.time()
         (self.device(address) / "config").write_bytes(_config_space(NVIDIA_VENDOR))

@@ -1,4 +1,4 @@
-"""The kubelet's side of registration, DRA and its health stream."""
+"""Simulates the kubelet's side of plugin registration, DRA and the health stream."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from plugin.kubelet.server import Stub, dial
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.runtime.threads import spawn
 from protos import dra_v1_pb2, dra_v1beta1_pb2, health_v1_pb2, health_v1alpha1_pb2, registration_pb2
 
@@ -17,6 +17,8 @@ _HEALTH = {"v1": health_v1_pb2, "v1alpha1": health_v1alpha1_pb2}
 
 
 class Kubelet:
+    """A simulated kubelet, which calls a DRA plugin over its real gRPC sockets."""
+
     def __init__(self, registry_dir: Path) -> None:
         self._registry_dir = registry_dir
         self.version = "v1.DRAPlugin"
@@ -27,12 +29,12 @@ class Kubelet:
         for socket in self._registry_dir.glob("*.sock"):
             with dial(socket) as channel:
                 stub = Stub(channel, registration_pb2.DESCRIPTOR.services_by_name["Registration"])
-                verdict = registration_pb2.RegistrationStatus(
+                status = registration_pb2.RegistrationStatus(
                     plugin_registered=not error, error=error
                 )
                 try:
                     self.info = stub.GetInfo(registration_pb2.InfoRequest(), timeout=5)
-                    stub.NotifyRegistrationStatus(verdict, timeout=5)
+                    stub.NotifyRegistrationStatus(status, timeout=5)
                 except grpc.RpcError:
                     continue
                 return self.version in self.info.supported_versions

@@ -1,4 +1,4 @@
-"""The rules of MIG. They refuse what hardware refuses, whoever asks."""
+"""Simulates MIG, and refuses the same changes that real hardware refuses."""
 
 import itertools
 import shutil
@@ -14,7 +14,7 @@ HOPPER = 9
 
 
 def profile_of(gpu: SimGpu, key: str | int) -> SimProfile:
-    """By name or by id."""
+    """Return the GPU's profile with this name or id."""
     for profile in gpu.board.profiles:
         if key in (profile.name, profile.id):
             return profile
@@ -35,12 +35,14 @@ def uuid_of(gpu: SimGpu, instance: SimInstance) -> str:
 
 
 class Mig:
+    """Changes the MIG mode and instances of one simulated GPU."""
+
     def __init__(self, hardware: Hardware, address: str) -> None:
         self._hardware = hardware
         self._address = address
 
     def set_mode(self, enabled: bool, *, others_attached: bool = False) -> bool:
-        """Whether it took effect. Otherwise it is pending, as it always is before Hopper."""
+        """Return whether the mode took effect. If not it is pending, as always before Hopper."""
         with self._edit(f"mode {enabled}") as gpu:
             if not gpu.board.profiles:
                 raise Failure("NOT_SUPPORTED")
@@ -106,7 +108,7 @@ class Mig:
 
 
 def show_in_proc(hardware: Hardware, gpu: SimGpu) -> None:
-    """The driver lists a capability for each GPU instance and compute instance."""
+    """List a capability in /proc for each GPU instance and compute instance, as the driver does."""
     if (minor := minor_of(hardware.root / "sys", gpu.address)) is None:
         return
     folder = hardware.root / f"proc/driver/nvidia/capabilities/gpu{minor}/mig"

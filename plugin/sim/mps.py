@@ -1,4 +1,4 @@
-"""nvidia-cuda-mps-control: with -f the daemon, and otherwise its client.
+"""Simulates nvidia-cuda-mps-control: with -f the daemon, and otherwise its client.
 
 The daemon writes each command that it takes to `control.log`. It keeps limits, and enforces none.
 """
@@ -32,7 +32,7 @@ def serve(path: Path, log: Path) -> None:
 
 
 def _answer(command: str, settings: dict[str, str]) -> str:
-    """A value out of range is ignored, with no error."""
+    """Apply a command and return its reply. A value out of range is ignored, with no error."""
     verb, _, rest = command.partition("_")
     if verb == "get":
         return settings.get(rest, "")

@@ -1,4 +1,4 @@
-"""The mount namespace of a simulated NVML worker, which a real one could not have without root.
+"""Simulates an NVML worker's mount namespace, since a real one needs root.
 
 What a process has in view is kept in its environment, so that its children inherit it.
 """
@@ -35,7 +35,10 @@ def sees_persistenced() -> bool:
 
 
 def sees_gpu(minor: int) -> bool:
-    """In a real namespace too: NVML makes any node that it lacks, unless /dev is read-only."""
+    """Whether this process can open the GPU.
+
+    This holds in a real namespace too: NVML makes any node that it lacks, unless /dev is read-only.
+    """
     if GPU_IN_VIEW in os.environ:
         return os.environ[GPU_IN_VIEW] == str(minor)
     is_sealed = os.statvfs("/dev").f_flag & os.ST_RDONLY and os.path.exists("/dev/nvidiactl")

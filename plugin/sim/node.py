@@ -48,8 +48,10 @@ def h100s(count: int, prebound: Sequence[int] = ()) -> list[SimGpu]:
 
 
 class SimNode:
+    """Builds a simulated node, and acts on it as an administrator or a reboot would."""
+
     def __init__(self, root: Path) -> None:
-        """Take up the node in `root`, which `build` makes."""
+        """Open the existing node in `root`. `build` makes a new one."""
         self.root = root
         self.hardware = Hardware(root)
         self.kernel = Kernel(self.hardware)
@@ -181,7 +183,7 @@ class SimNode:
                 shutil.rmtree(self.root / f"proc/{pid}")
 
     def start_persistenced(self) -> None:
-        """It keeps the GPUs whose `persistence` is `daemon`."""
+        """Start nvidia-persistenced, which holds open the GPUs whose `persistence` is `daemon`."""
         self.put(f"{DRIVER_ROOT}/run/nvidia-persistenced/socket", "")
         self.put(f"proc/{PERSISTENCED_PID}/comm", f"{persistence.DAEMON}\n")
         with self.hardware.edit() as state:

@@ -11,6 +11,8 @@ Json = dict[str, Any]
 
 
 class Refusal(Exception):
+    """An error status that the simulated server answers with."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -26,7 +28,7 @@ def matches(item: Json, selector: str) -> bool:
 
 
 class Objects:
-    """A collection is a resource's plural, with `/namespace` after it if it has one."""
+    """Holds objects by collection: a resource's plural, with `/namespace` after it if any."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

@@ -1,4 +1,4 @@
-"""What the start of NVML, or of nvidia-smi, does: it opens each GPU in view, and waits for it."""
+"""Simulates how NVML and nvidia-smi open every GPU in view as they start, and wait for each."""
 
 import fcntl
 import os
@@ -26,7 +26,8 @@ def open_gpus(hardware: Hardware, program: str) -> None:
         with hardware.lock("opens"):
             is_cold = gpu.persistence == "off" and not is_held(node)
             hold_open(node)
-            ready_at = max(ready_at, _queue_start(hardware, gpu) if is_cold else 0)
+            if is_cold:
+                ready_at = max(ready_at, _queue_start(hardware, gpu))
         started_at[address] = time.time() if is_cold else None
         hardware.log("nvml", f"open {address}")
         hardware.log("opens", f"{os.getpid()} {program} {address}")
@@ -42,7 +43,7 @@ def close_gpus() -> None:
 
 
 def hold_open(node: str) -> None:
-    """The lock is how the simulated kernel knows."""
+    """Open a device file with a shared lock, by which the simulated kernel sees it in use."""
     with suppress(OSError):
         _descriptors.append(os.open(node, os.O_RDONLY))
         fcntl.flock(_descriptors[-1], fcntl.LOCK_SH)
@@ -62,5 +63,6 @@ def _queue_start(hardware: Hardware, gpu: SimGpu) -> float:
     if not gpu.start_seconds:
         return 0
     earlier = [float(line) for line in hardware.logged("starts")[-1:]]
-    hardware.log("starts", str(end := max([time.time(), *earlier]) + gpu.start_seconds))
+    end = max([time.time(), *earlier]) + gpu.start_seconds
+    hardware.log("starts", str(end))
     return end

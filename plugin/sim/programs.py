@@ -1,4 +1,4 @@
-"""The programs through which the daemon changes a host, acting on the simulated one instead."""
+"""Simulates the programs by which the daemon changes a host: tee, chroot and nvidia-smi."""
 
 import sys
 from collections.abc import Callable
@@ -31,8 +31,9 @@ def chroot(_root: str, program: str, *arguments: str) -> None:
 
 
 def compute_policy(_i: str, address: str, flag: str) -> None:
-    """The one part of nvidia-smi that has no counterpart in NVML."""
-    open_gpus(hardware := Hardware(), "nvidia-smi")
+    """Simulate `nvidia-smi compute-policy`, which has no counterpart in NVML."""
+    hardware = Hardware()
+    open_gpus(hardware, "nvidia-smi")
     gpu = hardware.read().gpus[address]
     if not gpu.board.has_time_slices:
         sys.exit(f"Failed to access the timeslice policy of GPU {address}: Not Supported")
@@ -48,7 +49,8 @@ def compute_policy(_i: str, address: str, flag: str) -> None:
 
 def show_persistenced(hardware: Hardware) -> None:
     """Make /proc list the GPUs that nvidia-persistenced has open."""
-    folder, state = hardware.root / f"proc/{PERSISTENCED_PID}/fd", hardware.read()
+    folder = hardware.root / f"proc/{PERSISTENCED_PID}/fd"
+    state = hardware.read()
     for position, (address, gpu) in enumerate(state.gpus.items()):
         (link := folder / str(3 + position)).unlink(missing_ok=True)
         if gpu.persistence == "daemon":

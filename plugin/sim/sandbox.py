@@ -1,4 +1,4 @@
-"""The real daemon, in a process of its own, between a simulated API server and kubelet."""
+"""Runs the real daemon in a process of its own, between a simulated API server and kubelet."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from plugin.model import DRIVER_NAME
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import PluginError
 from plugin.model.opaque import API_VERSION
 from plugin.sim.apiserver import ApiServer
@@ -33,6 +33,8 @@ def opaque(kind: str, *requests: str, source: str = "FromClaim", **fields: objec
 
 
 class Sandbox:
+    """Starts and stops the daemon, plays scheduler and kubelet, and reads what it publishes."""
+
     command: Sequence[str] = (sys.executable, "-P", "-m", "plugin", "serve")
     patience = 60.0
     pause = 0.02
@@ -90,8 +92,8 @@ class Sandbox:
 
     def close(self) -> None:
         self.stop(signal.SIGKILL)
-        for order in self.data_dir.glob("mps/*/order.json"):
-            order.unlink()  # MPS daemons outlive the plugin, and end when this goes.
+        for spec in self.data_dir.glob("mps/*/order.json"):
+            spec.unlink()  # MPS daemons outlive the plugin, and end when this goes.
         self.api.stop()
         self.device_manager.stop()
 
@@ -153,7 +155,8 @@ class Sandbox:
     ) -> ClaimRef:
         """Play the scheduler. `requests` names each device's request, which is `gpu` otherwise."""
         common = {"driver": DRIVER_NAME, "pool": NODE_NAME, "adminAccess": admin}
-        common |= {"shareID": str(uuid.uuid4())} if shared else {}
+        if shared:
+            common["shareID"] = str(uuid.uuid4())
         results = [
             {"request": request, "device": device, **common}
             for request, device in zip(requests or ["gpu"] * len(devices), devices, strict=True)
@@ -181,7 +184,7 @@ class Sandbox:
     def prepare(
         self, claim: ClaimRef, request: str | None = None, timeout: float = 45
     ) -> Container:
-        """What a container gets that uses the claim, or one request of it."""
+        """Prepare the claim, and return what a container gets from it, or from one request."""
         answer = self.kubelet.prepare(claim, timeout=timeout)[claim.uid]
         if answer.error:
             raise PluginError(answer.error)

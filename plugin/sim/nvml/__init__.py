@@ -1,4 +1,4 @@
-"""The functions of libnvidia-ml, at the level of its C interface, over the simulated hardware."""
+"""Simulates libnvidia-ml at the level of its C interface, on top of the simulated hardware."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""How calls reach the simulated NVML.
+"""Passes C calls from pynvml to the simulated NVML's functions.
 
 Arguments arrive as machine words: pointers, handles, and integers with junk in their upper half.
 A handle holds the GPU's position among the simulated GPUs, plus one, and above that the id of a
@@ -24,7 +24,7 @@ _GPUS = 256
 
 
 def _state() -> State:
-    """Not to be changed: a description of one GPU takes a hundred calls, which share it."""
+    """Return the cached state, which callers share and must not change."""
     with open(f"{os.environ[ROOT_VARIABLE]}/{STATE_FILE}", "rb", 0) as file:
         return _decode(file.read())
 

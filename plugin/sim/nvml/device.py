@@ -1,4 +1,4 @@
-"""NVML's functions for the driver and for whole GPUs."""
+"""Simulates NVML's functions for the driver and for whole GPUs."""
 
 import ctypes
 from pathlib import Path
@@ -37,7 +37,8 @@ def _peer(gpu: SimGpu, link: int) -> str:
 
 def others_attached(address: str) -> bool:
     """Whether another process has the GPU open. Closes our own descriptors to find out."""
-    node, ours = f"{Hardware().read().dev}/nvidia{_minor(address)}", dict(opens.started_at)
+    node = f"{Hardware().read().dev}/nvidia{_minor(address)}"
+    ours = dict(opens.started_at)
     opens.close_gpus()
     found = opens.is_held(node)
     opens.hold_open(node)
@@ -146,14 +147,15 @@ def nvmlDeviceGetPersistenceMode(gpu: SimGpu, out: int) -> None:
 
 @on_gpu
 def nvmlDeviceSetPersistenceMode(gpu: SimGpu, mode: int) -> None:
-    hardware, wanted = Hardware(), bool(mode & 1)
+    hardware = Hardware()
+    wanted = bool(mode & 1)
     if gpu.persistence == "daemon" and not sees_persistenced():
         return
     with hardware.edit() as state:
         if wanted and sees_persistenced() and gpu.address not in state.persistenced_gpus:
             raise Failure("UNKNOWN")
-        keeper: Literal["daemon", "kernel"] = "daemon" if sees_persistenced() else "kernel"
-        state.gpus[gpu.address].persistence = keeper if wanted else "off"
+        held_by: Literal["daemon", "kernel"] = "daemon" if sees_persistenced() else "kernel"
+        state.gpus[gpu.address].persistence = held_by if wanted else "off"
     show_persistenced(hardware)
 
 

@@ -1,4 +1,4 @@
-"""NVML's events, and the counters that tell of a GPU's health."""
+"""Simulates NVML's XID events, and the counters that show a GPU's health."""
 
 import ctypes
 import itertools
@@ -48,7 +48,7 @@ def nvmlEventSetWait_v2(events: int, out: int) -> None:
 
 @on_gpu
 def nvmlDeviceGetTotalEnergyConsumption(gpu: SimGpu, out: int) -> None:
-    """It counts from the adapter's start, which without persistence mode is each first open."""
+    """Count from the GPU's start, which without persistence mode is each first open."""
     since = max(gpu.powered_at, opens.started_at.get(gpu.address) or 0)
     ctypes.c_ulonglong.from_address(out).value = 1 + int((time.time() - since) * 70_000)
     Hardware().log("nvml", f"checkup {gpu.address}")

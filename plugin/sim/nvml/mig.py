@@ -1,4 +1,4 @@
-"""NVML's MIG functions."""
+"""Simulates NVML's MIG functions."""
 
 import ctypes
 
@@ -72,7 +72,7 @@ def nvmlDeviceCreateGpuInstanceWithPlacement(gpu: SimGpu, key: int, place: int, 
 
 @on_gpu
 def nvmlDeviceGetMaxMigDeviceCount(gpu: SimGpu, out: int) -> None:
-    put(out, 7 * bool(gpu.board.profiles))
+    put(out, 7 if gpu.board.profiles else 0)
 
 
 @on_gpu
@@ -102,10 +102,8 @@ def nvmlDeviceGetComputeInstanceId(_gpu: SimGpu, _instance: SimInstance, out: in
 
 @on_instance
 def nvmlGpuInstanceGetInfo(gpu: SimGpu, instance: SimInstance, out: int) -> None:
-    info, profile = (
-        pynvml.c_nvmlGpuInstanceInfo_t.from_address(out),
-        profile_of(gpu, instance.profile),
-    )
+    info = pynvml.c_nvmlGpuInstanceInfo_t.from_address(out)
+    profile = profile_of(gpu, instance.profile)
     info.id, info.profileId = instance.gi, profile.id
     info.placement.start, info.placement.size = instance.start, profile.size
 
@@ -133,7 +131,8 @@ def nvmlGpuInstanceCreateComputeInstance(
 def nvmlGpuInstanceGetComputeInstances(
     gpu: SimGpu, instance: SimInstance, key: int, out: int, count: int
 ) -> None:
-    put(count, found := instance.compute_slices == _COMPUTE_PROFILES[uint(key)])
+    found = instance.compute_slices == _COMPUTE_PROFILES[uint(key)]
+    put(count, int(found))
     if found:
         put_handle(out, gpu.address, instance.gi)
 
