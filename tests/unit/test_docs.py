@@ -1,10 +1,13 @@
 """The reference says what the code does."""
 
+import ast
 import re
 from pathlib import Path
 
-from plugin.cli import flags, gates
-from plugin.model.roles import parse_node_config
+from plugin.cli import flags
+from plugin.config import gates
+from plugin.config.node_config import parse_node_config
+from plugin.model.availability import Reason, State
 from plugin.runtime import metrics
 
 ROOT = Path(__file__).parents[2]
@@ -32,12 +35,26 @@ def test_every_metric_is_listed():
     assert set(listed) == exported
 
 
+def test_every_gpu_state_and_reason_is_listed():
+    page = (ROOT / "docs/status.md").read_text()
+    assert [word for word in (*State, *Reason) if f"`{word}`" not in page] == []
+
+
+def test_every_module_and_class_says_what_it_is_for():
+    silent = []
+    for path in (*ROOT.glob("plugin/**/*.py"), *ROOT.glob("cdi/*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node):
+                silent.append(f"{path.relative_to(ROOT)} {getattr(node, 'name', '')}")
+    assert silent == []
+
+
 def test_the_node_configuration_example_is_valid():
     [example] = re.findall(r"```yaml\n(gpus:.*?)```", REFERENCE, re.DOTALL)
     assert len(parse_node_config(example.encode(), "example").rules) == example.count("select:")
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from plugin.cli import flags
-from plugin.model import plugin_config
-from plugin.model.roles import parse_node_config
+from plugin.config import plugin_config
+from plugin.config.node_config import parse_node_config
 
 PAGE = (Path(__file__).parents[2] / "docs/device-plugin.md").read_text()
 
