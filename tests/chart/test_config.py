@@ -5,8 +5,9 @@ import itertools
 import pytest
 import yaml
 
-from plugin.model.plugin_config import PluginFile, Replication, parse_plugin_config
-from plugin.model.roles import Identity, Role, parse_node_config
+from plugin.config.node_config import Identity, parse_node_config
+from plugin.config.plugin_config import PluginFile, Replication, parse_plugin_config
+from plugin.model.roles import Role
 from tests.chart.pods import file_named_by, host_paths
 from tests.rigs.cluster.layout import REPOSITORY
 

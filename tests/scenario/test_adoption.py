@@ -284,3 +284,19 @@ def test_a_claim_is_adopted_again_if_the_go_driver_has_prepared_it_again(handove
         old.wait_adopted("job")
         old.end("job")
         old.sandbox.stop()
+
+
+def test_claims_that_ended_before_their_adoption_leave_no_mig_mode_behind(handover):
+    old = handover(4)
+    for position in range(4):
+        old.add(f"job-{position}", *old.divide(position, 0))
+    old.write()
+    away = old.node.driver_root.rename(old.node.root / "away")
+    old.sandbox.start("--feature-gates=DynamicMIG=true")
+    old.end(*old.claims)
+    old.sandbox.stop(signal.SIGKILL)
+    away.rename(old.node.driver_root)
+
+    old.sandbox.start("--feature-gates=DynamicMIG=true")
+    old.sandbox.wait_for(lambda: not any(old.hardware(n).mig_enabled for n in range(4)), "the undo")
+    assert "someone else has MIG instances" not in old.sandbox.log

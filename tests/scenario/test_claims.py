@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import PluginError
 from plugin.sim.container import create_container
 from plugin.sim.node import h100s

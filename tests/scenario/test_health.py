@@ -181,7 +181,7 @@ def test_the_driver_decides_for_an_unlisted_xid_and_flags_beat_the_table(build):
     wait_for_xids(sandbox, {"gpu-2": 154})
 
 
-def test_turning_the_gate_off_lifts_verdicts_and_watches_nothing(build):
+def test_turning_the_gate_off_clears_faults_and_watches_nothing(build):
     node, sandbox = build(h100s(2))
     sandbox.start()
     sandbox.wait_for_devices("gpu-0", "gpu-1")

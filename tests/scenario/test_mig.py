@@ -151,7 +151,7 @@ def test_a_busy_gpu_refuses_the_mode_and_a_busy_instance_is_destroyed_later(buil
 
     set_busy(node, False)
     wait_for_device(sandbox, "gpu-0")
-    sandbox.wait_for(lambda: not hardware(node).mig_enabled, "the debt to be paid")
+    sandbox.wait_for(lambda: not hardware(node).mig_enabled, "the pending undo")
 
 
 def test_case_12_a_partition_is_made_again_after_a_new_driver_or_a_reboot(build):
@@ -191,7 +191,7 @@ def test_unprepare_needs_no_driver_and_the_undo_follows_when_it_is_back(build):
     assert layout(node) == {0: "1g.10gb"}
 
     away.rename(node.driver_root)
-    sandbox.wait_for(lambda: not hardware(node).mig_enabled, "the debt to be paid")
+    sandbox.wait_for(lambda: not hardware(node).mig_enabled, "the pending undo")
 
 
 def test_a_server_that_drops_counters_and_shares_is_never_sent_overlapping_devices(build):

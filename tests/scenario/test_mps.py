@@ -5,9 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from plugin.claims.mps import KEEPER
+import pytest
+
+from plugin.claims.steps.mps_pods import SUPERVISOR
 from plugin.sim.mig import uuid_of
 from plugin.sim.node import h100s
 from tests.support.dividing import DYNAMIC, THREE_G, hardware, layout, mps, refusal
@@ -69,20 +72,20 @@ def test_a_daemon_gets_its_limits_outlives_the_plugin_and_is_restarted_if_it_die
     assert list(sandbox.data_dir.glob("mps/*")) == []
 
 
-def test_a_second_keeper_that_waits_for_the_first_still_stops_when_told(tmp_path):
+def test_a_second_supervisor_that_waits_for_the_first_still_stops_when_told(tmp_path):
     """As when a Deployment's new pod starts before the old one has ended."""
     with open(tmp_path / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with subprocess.Popen([sys.executable, *KEEPER, tmp_path]) as keeper:
+        with subprocess.Popen([sys.executable, *SUPERVISOR, tmp_path]) as supervisor:
             try:
-                descriptors = Path(f"/proc/{keeper.pid}/fd")
+                descriptors = Path(f"/proc/{supervisor.pid}/fd")
                 wait_for(
                     lambda: lock.name in map(os.path.realpath, descriptors.iterdir()), "its turn"
                 )
-                keeper.terminate()
-                assert keeper.wait(60) == 0
+                supervisor.terminate()
+                assert supervisor.wait(60) == 0
             finally:
-                keeper.kill()
+                supervisor.kill()
 
 
 def test_mps_on_a_partition_serves_that_instance_and_starts_afresh_after_a_reboot(build):
@@ -123,3 +126,40 @@ def test_case_29_mps_needs_no_shell_and_a_failed_start_gives_the_daemons_error(b
     control.write_text(working)
     assert daemon_log(sandbox.prepare(claim))[0][0] == "start"
     sandbox.unprepare(claim)
+
+
+@pytest.fixture
+def in_a_pod(build):
+    """Daemons run in Deployments, for which nothing here ever starts a pod."""
+    node, sandbox = build(h100s(1))
+    for program in ("mount", "umount"):
+        node.put(f"sim/bin/{program}", "#!/bin/sh\n").chmod(0o755)
+    sandbox.start("--image-name=gpu-dra")
+    sandbox.wait_for_devices("gpu-0")
+    return node, sandbox, sandbox.allocate("server", "gpu-0", config=mps())
+
+
+def assert_set_and_restored_once(node, sandbox):
+    sandbox.wait_for(
+        lambda: not sandbox.api.objects.listing("deployments/default")["items"], "its end"
+    )
+    sandbox.wait_for(lambda: modes(node) == [0], "the compute mode")
+    assert sandbox.log.count("setting the compute mode") == 2
+
+
+def test_b8_a_pod_that_a_quota_refuses_fails_the_prepare_with_the_quotas_error(in_a_pod):
+    node, sandbox, claim = in_a_pod
+    objects = sandbox.api.objects
+    failure = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota: no-pods"}
+    with ThreadPoolExecutor() as pool:
+        error = pool.submit(refusal, sandbox, claim)
+        [made] = sandbox.wait_for(lambda: objects.listing("deployments/default")["items"], "it")
+        objects.update("deployments/default", made | {"status": {"conditions": [failure]}})
+    assert "exceeded quota: no-pods" in error.result()
+    assert_set_and_restored_once(node, sandbox)
+
+
+def test_b8_a_pod_that_never_starts_is_waited_for_once(in_a_pod):
+    node, sandbox, claim = in_a_pod
+    assert refusal(sandbox, claim, timeout=15).endswith("see its pod in the namespace default")
+    assert_set_and_restored_once(node, sandbox)

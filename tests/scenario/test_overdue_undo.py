@@ -1,4 +1,4 @@
-"""An undo that cannot even begin in time is a debt like any other."""
+"""An undo that cannot even begin in time withdraws its GPU, like one that fails."""
 
 from concurrent.futures import ThreadPoolExecutor
 

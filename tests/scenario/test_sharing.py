@@ -2,6 +2,7 @@
 
 from plugin.sim.boards import P4
 from plugin.sim.node import h100s
+from plugin.sim.sandbox import opaque
 from tests.support.dividing import (
     ONE_G,
     hardware,
@@ -70,7 +71,7 @@ def test_settings_go_back_after_their_last_user_and_only_while_they_are_ours(bui
     assert settings(node) == (MEDIUM, EXCLUSIVE)
 
 
-def test_case_12_a_setting_is_made_again_for_a_new_driver_and_is_no_debt_without_one(build):
+def test_case_12_a_setting_is_made_again_for_a_new_driver_and_needs_no_undo_without_one(build):
     node, sandbox = build(h100s(1))
     sandbox.start()
     claim = sandbox.allocate("again", "gpu-0", config=sliced("Long"))
@@ -136,3 +137,19 @@ def test_a_gate_that_is_false_refuses_claims_that_need_it(build):
         assert f"the gate {gate} is off" in refusal(sandbox, claim)
     sandbox.prepare(sandbox.allocate("plain", "gpu-0"))
     assert node.hardware.logged("changes") == []
+
+
+def test_b7_claims_that_spell_the_default_time_slice_differently_share_a_gpu(build):
+    node, sandbox = build(h100s(1))
+    sandbox.start(roles(node, {"select": "*", "shares": 8}))
+    spellings = (
+        [opaque("GpuConfig", sharing={"strategy": "TimeSlicing"})],
+        [],
+        sliced("Default"),
+        [opaque("GpuConfig", sharing={"strategy": "TimeSlicing", "timeSlicingConfig": {}})],
+    )
+    for n, config in enumerate(spellings):
+        claim = sandbox.allocate(f"job-{n}", "gpu-0", config=config, shared=True)
+        assert "/dev/nvidia0" in sandbox.prepare(claim).nodes
+    other = sandbox.allocate("other", "gpu-0", config=sliced("Long"), shared=True)
+    assert "whose `sharing` differs" in refusal(sandbox, other, timeout=6)

@@ -3,7 +3,7 @@
 import sys
 import threading
 
-from plugin.kubelet.device_plugin import OPTIONS, SERVICE
+from plugin.deviceplugin.service import OPTIONS, SERVICE
 from plugin.kubelet.server import SocketServer, Stub, dial, handler
 from plugin.sim.container import create_container
 from protos import deviceplugin_pb2 as pb

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import PluginError
 from plugin.sim.container import create_container
 from plugin.sim.sandbox import opaque

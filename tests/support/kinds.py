@@ -86,7 +86,8 @@ class Scene:
     def changes(self):
         """Those in the GPUs' records on disk."""
         records = (json.loads(p.read_bytes()) for p in self.sandbox.data_dir.glob("gpus/*.json"))
-        return [change for stored in records for change in stored["record"].get("changes", ())]
+        lists = (r["record"].get(key, ()) for r in records for key in ("changes", "later_changes"))
+        return [change for changes in lists for change in changes]
 
     def state(self):
         """All that a claim can leave behind. Files that were set aside are meant to stay."""
@@ -115,12 +116,12 @@ class Scene:
             raise
 
     def _mps_processes(self):
-        """A keeper has the folder as its argument, and its daemon writes to a file in there."""
+        """A supervisor has the folder as its argument, and its daemon writes to a file in there."""
         folder, found = str(self.sandbox.data_dir / "mps"), set()
         for process in Path("/proc").glob("[0-9]*") if "mps" in self.kinds else ():
             with suppress(OSError):
                 if folder.encode() in (process / "cmdline").read_bytes():
-                    found.add("keeper")
+                    found.add("supervisor")
                 elif os.readlink(process / "fd/1").startswith(folder):
                     found.add(process.name)
         return len(found)

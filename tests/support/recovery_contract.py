@@ -48,7 +48,7 @@ class HangContract(Contract):
         sandbox.prepare(claim)
 
         machine.inject("block_probe", gpu)
-        sandbox.unprepare(claim)  # The pod can finish. The debt stays with the GPU.
+        sandbox.unprepare(claim)  # The pod can finish. The undo stays with the GPU.
         assert machine.driver(gpu) == "nvidia"  # Which is not true yet.
         job = sandbox.allocate("next", "gpu-0")
         self.check_life_goes_on(machine, sandbox, writes, job)

@@ -1,6 +1,7 @@
 import pytest
 
-from plugin.model.claim import POD_CLAIM_NAME, Allocation, ClaimRef, parse_claim
+from plugin.model.claim import POD_CLAIM_NAME, Allocation, parse_claim
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.device import DeviceType
 from plugin.model.errors import PluginError
 from plugin.model.opaque import API_VERSION

@@ -9,6 +9,7 @@ from plugin.cli import flags
 from plugin.cli.gates import parse_gates
 from plugin.cli.main import gpu_dra, gpu_kubelet_plugin
 from plugin.cli.parsing import Parser, parse_flags
+from tests.support.offers import settings
 
 
 def parse(line="", **environ):
@@ -117,3 +118,9 @@ def test_the_gpu_operators_command_line_and_variables_are_accepted():
     )
     assert values["v"] == 4
     assert (values["node_name"], values["container_driver_root"]) == ("gpu-node-1", "/host")
+
+
+def test_a_gate_that_was_not_given_is_off_unless_it_is_known_to_be_on_by_default():
+    chosen = settings(FEATURE_GATES="MPSSupport=false")
+    gates = ("DeviceMetadata", "MPSSupport", "DynamicMIG", "FabricManagerPartitioning", "Misspelt")
+    assert [gate for gate in gates if chosen.enabled(gate)] == ["DeviceMetadata"]

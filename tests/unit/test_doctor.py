@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from plugin.cli.doctor import _with_advice
 from plugin.doctor import node
 from plugin.doctor.cluster import check_api, check_rbac
 from plugin.doctor.runtime import check_cdi
-from plugin.kube.api import Api, ApiError, Throttle
+from plugin.kube.api import Api, ApiError, ApiUnavailable, Throttle
 from plugin.kubelet.pod_resources import PodResources
 from plugin.model.report import DriverReport
 from plugin.model.roles import Role
@@ -52,7 +53,7 @@ def test_gpus_are_not_called_fine_while_the_driver_is_missing():
 
 
 @pytest.mark.parametrize(
-    ("reasons", "verdict"),
+    ("reasons", "outcome"),
     [
         ("DriverMissing", "kernel module fail"),
         ("NoGpus UnsupportedPlatform GpuUnhealthy GpuUnavailable", "GPUs fail"),
@@ -65,13 +66,13 @@ def test_gpus_are_not_called_fine_while_the_driver_is_missing():
         ("SelectorUnmatched ConfigKeyIgnored RolePending PortUnavailable", "configuration warn"),
     ],
 )
-def test_the_daemons_problems_are_findings(reasons, verdict):
-    expected = [f"{verdict}: {reason} happened" for reason in reasons.split()]
+def test_the_daemons_problems_are_findings(reasons, outcome):
+    expected = [f"{outcome}: {reason} happened" for reason in reasons.split()]
     assert faults(check_node(node_report(*reasons.split()))) == expected
 
 
 @pytest.mark.parametrize(
-    ("report", "verdict", "advice"),
+    ("report", "outcome", "advice"),
     [
         (node_report("DriverMissing", driver=None), "driver root fail", "DriverMissing"),
         (node_report(module_version="550.9"), "kernel module fail", "550.9, but the libraries"),
@@ -95,8 +96,8 @@ def test_the_daemons_problems_are_findings(reasons, verdict):
         (node_report(live=False), "registration fail", "start it"),
     ],
 )
-def test_a_fault_is_one_finding_that_says_what_to_do(report, verdict, advice):
-    assert_only(check_node(report), verdict, advice)
+def test_a_fault_is_one_finding_that_says_what_to_do(report, outcome, advice):
+    assert_only(check_node(report), outcome, advice)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +180,18 @@ def cluster(tmp_path):
     server.write_kubeconfig(tmp_path / "config")
     yield server, Api(str(tmp_path / "config"), Throttle())
     server.stop()
+
+
+@pytest.mark.parametrize(
+    ("error", "added"),
+    [
+        (ApiUnavailable("cannot reach it"), "; check the network and our credentials"),
+        (ApiError("it answered 403: no; never", 403), "; check the network and our credentials"),
+        (ApiError("no API credentials; set --kubeconfig"), ""),
+    ],
+)
+def test_an_api_failure_has_one_piece_of_advice(error, added):
+    assert _with_advice(error) == f"{error}{added}"
 
 
 def test_the_api_version(cluster):

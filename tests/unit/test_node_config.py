@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from plugin.config.node_config import Identity, NodeConfig, parse_node_config
 from plugin.model.errors import PluginError
-from plugin.model.roles import Identity, NodeConfig, Role, parse_node_config
+from plugin.model.roles import Role
 
 GPUS = (
     Identity("0000:01:00.0", ("GPU-aa",), ("NVIDIA H100 80GB HBM3",)),
@@ -85,13 +86,17 @@ def test_case_30_a_selector_that_matches_nothing_is_reported_with_its_place():
         ("gpus: \0", "", "not valid YAML"),
         ("gpu: []", ":1:1", "unknown key 'gpu'; use gpus"),
         ("- select: a", ":1:1", "expected `key: value`"),
-        ("gpus:\n\t- select: a", ":2:1", "not valid YAML"),
+        ("gpus:\n\t- select: a", ":2:1", "not valid YAML: .*use spaces, not tabs"),
+        (f"```yaml\n{PLAIN}```", ":1:1", "remove the Markdown fences"),
+        ('// roles\n{"gpus": []}', ":2:8", "start a comment with #"),
         ("gpus:\n- exclude: true", ":2:3", "no `select`"),
         ("gpus:\n- select: []", ":2:3", "no `select`"),
         ("gpus:\n- select: ''", ":2:11", "empty selector"),
         ("gpus:\n- select: {a: b}", ":2:11", "expected a single value"),
         ("gpus:\n- select: 0000:4a:00", ":2:11", "not a PCI address"),
-        ("gpus:\n- select: 4a:00.0, 61:00.0", ":2:11", r"or a \[list\]"),
+        ("gpus:\n- select: 4a:00.0 and 61:00.0", ":2:11", r"or a \[list\]"),
+        ("gpus:\n- select: 4a:00.0, 61:00", ":2:11", "'61:00' is not a PCI address"),
+        ('gpus:\n- select: "*H100*\u201d', ":2:19", "replace any curly quotes"),
         ("gpus:\n- select: *H100*", ":2:16", "quote a value that starts with"),
         (PLAIN.replace("exclude", "exlude"), ":3:3", "unknown key 'exlude'"),
         (PLAIN.replace("true", "maybe"), ":3:12", "'maybe' is not true or false"),

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from plugin.claims.plan import salvage_plan
+from plugin.claims.plan import placeholder_plan
+from plugin.dra.slices import Features, build_slices
 from plugin.host.mps import MpsFolder
 from plugin.inventory.snapshot import Snapshot
-from plugin.kube.slices import Features, build_slices
 from plugin.model.device import DeviceType, gpu_device, shared
 from plugin.model.gpu import Facts
 from plugin.model.mig import Instance, Mig, Placement, Profile
@@ -47,7 +47,11 @@ def dynamic(number=0, known=None):
 
 
 def specs(devices, **features):
-    return list(build_slices(devices, "node", "v1", Features(**features)).values())
+    return list(
+        build_slices(
+            [d.for_slice() for d in devices], "gpu.nvidia.com", "node", "v1", Features(**features)
+        ).values()
+    )
 
 
 def values(entries):
@@ -209,8 +213,8 @@ def test_case_31_gpus_that_nvlink_joins_have_one_domain_in_any_order(links, doma
 
 def test_an_admin_claim_whose_record_is_damaged_holds_no_partition():
     snapshot = Snapshot(names={"gpu-0": ("0000:00:00.0", DeviceType.GPU)})
-    assert salvage_plan("uid", ["gpu-0-mig-1g10gb-19-0"], snapshot).held
-    assert not salvage_plan("uid", ["gpu-0-mig-1g10gb-19-0-admin"], snapshot).held
+    assert placeholder_plan("uid", ["gpu-0-mig-1g10gb-19-0"], snapshot).held
+    assert not placeholder_plan("uid", ["gpu-0-mig-1g10gb-19-0-admin"], snapshot).held
 
 
 def test_mps_gets_a_path_that_any_user_may_follow_unless_it_is_too_long(tmp_path):

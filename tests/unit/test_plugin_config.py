@@ -1,15 +1,17 @@
 """The flags of `nvidia-device-plugin`, its `version: v1` file, and the `api` role."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import yaml
 
 from plugin.cli.parsing import UsageError
+from plugin.config.node_config import Identity, parse_node_config
+from plugin.config.plugin_config import Replication, parse_plugin_config
 from plugin.model.errors import PluginError
-from plugin.model.plugin_config import Replication, parse_plugin_config
-from plugin.model.roles import Identity, Role, parse_node_config
+from plugin.model.roles import Role
 from tests.support.offers import settings
 
 FULL = """\
@@ -76,11 +78,18 @@ def test_each_key_means_what_its_flag_does():
         "\ufeff" + FULL.replace("\n", "\r\n"),
         FULL.replace("deviceIDStrategy", "deviceIdStrategy").replace("true", "True"),
         FULL.replace("version: v1", "---"),
+        re.sub(r": ([\w/][\w/.-]*)", ": \u201c\\1\u201d", FULL),
+        re.sub(r'"(.*?)"', "\u201c\\1\u201d", json.dumps(yaml.safe_load(FULL))),
+        FULL.replace("cdi-cri", "cdi\N{EN DASH}cri").replace("mig-", "mig\N{NON-BREAKING HYPHEN}"),
     ],
-    ids=["json", "windows", "letter-case", "no-version"],
+    ids=["json", "windows", "letter-case", "no-version", "curly", "curly-json", "dashes"],
 )
 def test_other_spellings_mean_the_same(text):
     assert parse(text) == parse(FULL)
+
+
+def test_a_whole_number_may_have_a_point():
+    assert parse(FULL.replace("replicas: 4", "replicas: 4.0")) == parse(FULL)
 
 
 def test_keys_that_a_chart_left_blank_set_nothing():

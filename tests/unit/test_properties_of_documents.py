@@ -11,18 +11,19 @@ from hypothesis import strategies as st
 from plugin.cli import flags, gates
 from plugin.cli.parsing import Parser, UsageError, parse_flags
 from plugin.cli.validate import Result, check
+from plugin.config.document import read_document
+from plugin.config.node_config import parse_node_config
+from plugin.config.plugin_config import parse_plugin_config
 from plugin.kube.webhook import review
 from plugin.model import DRIVER_NAME
 from plugin.model.checkpoint import checksum, parse_checkpoint
-from plugin.model.claim import Claim, ClaimRef, parse_claim
+from plugin.model.claim import Claim, parse_claim
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.device import to_version
-from plugin.model.document import read_document
 from plugin.model.errors import PluginError
 from plugin.model.gpu import parse_address
 from plugin.model.opaque import API_VERSION, decode_config
-from plugin.model.plugin_config import parse_plugin_config
 from plugin.model.quantity import parse_quantity
-from plugin.model.roles import parse_node_config
 from tests.support.fuzzing import garbled, quick, reshaped, values, words
 
 _MPS = {
@@ -132,7 +133,7 @@ def test_a_configuration_file_is_read_or_is_named_in_the_error(roles, plugin):
 
 @quick
 @given(nearly(MANIFEST, {"kind": "List", "items": [{"kind": "ConfigMap", "data": {"a": "gpus:"}}]}))
-def test_validate_has_a_verdict_on_anything(data):
+def test_validate_gives_a_result_for_anything(data):
     check(data, result := Result("the-file"))
     assert all(error.startswith("the-file") for error in result.errors)
 

@@ -17,10 +17,10 @@ from plugin.host.kernel_log import Xid, parse_record
 from plugin.host.modules import VfioModules
 from plugin.host.pci_ids import PciIds
 from plugin.host.proc import Proc
-from plugin.host.state import RecordFolder
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.model.errors import PluginError
 from plugin.runtime.timing import Deadline
+from plugin.state.folder import RecordFolder
 from tests.support.fuzzing import garbled, quick, values, words
 
 

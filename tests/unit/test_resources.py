@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from plugin.inventory.resources import build_resources, vfio_resource
-from plugin.inventory.snapshot import Snapshot
-from plugin.model.plugin_config import Replication
-from tests.support.offers import card, gpu, settings
+from plugin.config.plugin_config import Replication
+from plugin.deviceplugin.resources import list_resources, start_problems, vfio_resource
+from plugin.inventory.problems import gpu_problems
+from plugin.inventory.snapshot import NvmlState
+from tests.support.offers import card, gpu, settings, snapshot
 
 VFIO = "GH100_H100_SXM5_80GB"
 SMALL, MEDIA, HALF = "1g.10gb", "1g.10gb+me", "3g.40gb"
@@ -16,7 +17,11 @@ SMALL, MEDIA, HALF = "1g.10gb", "1g.10gb+me", "3g.40gb"
 
 def build(*gpus, strategy="none", holders=None, **replication):
     chosen = replace(settings(MIG_STRATEGY=strategy), replication=Replication(**replication))
-    return build_resources(Snapshot({g.address: g for g in gpus}), chosen, holders or {})
+    node = snapshot(*gpus, device_plugin=chosen, holders=holders or {})
+    resources = list_resources(node)
+    with_driver = structs.replace(node, driver=object())
+    problems = gpu_problems(with_driver, {}, module_loaded=True, where_searched=str)
+    return resources, [*problems, *start_problems(node, resources)]
 
 
 def offer(*gpus, **options):
@@ -43,7 +48,7 @@ def test_mixed_has_a_resource_for_each_profile():
         "mig-1g.10gb.me": ["MIG-1-1"],
     }
     [problem] = problems(*gpus, strategy="mixed")
-    assert "0000:03:00.0 is not on offer: it is in MIG mode and has no instances" in problem
+    assert "(0000:03:00.0) is not on offer: it is in MIG mode and has no instances" in problem
 
 
 def test_single_is_whole_gpus_where_there_is_no_mig():
@@ -55,7 +60,12 @@ def test_single_leaves_out_the_gpu_that_differs(odd):
     gpus = gpu(0, mig=odd), gpu(1, mig=[SMALL, SMALL]), gpu(2, mig=[SMALL])
     assert offer(*gpus, strategy="single") == {"gpu": ["MIG-1-0", "MIG-1-1", "MIG-2-0"]}
     [problem] = problems(*gpus, strategy="single")
-    assert "0000:00:00.0 is not on offer" in problem
+    assert "(0000:00:00.0) is not on offer" in problem
+
+
+def test_single_leaves_it_out_also_when_something_else_is_wrong_with_it():
+    odd = gpu(2, mig=[HALF, HALF], nvml=NvmlState.FAILED)
+    assert offer(gpu(0), gpu(1), odd, strategy="single") == {"gpu": ["GPU-0", "GPU-1"]}
 
 
 @pytest.mark.parametrize(("rename", "name"), [(False, "mig-3g.40gb"), (True, "mig-3g.40gb.shared")])
@@ -99,7 +109,7 @@ def test_a_vfio_resource_is_named_after_the_product(product, name):
         gpu(1, role={"exclude": True}),
         gpu(1, role={"passthrough": "never"}, driver="vfio-pci"),
         gpu(1, driver="nouveau"),
-        gpu(1, facts=None, pending=True),
+        gpu(1, facts=None, nvml=NvmlState.FIRST_QUERY),
     ],
 )
 def test_a_gpu_that_is_not_ours_to_give_is_not_listed(other):
@@ -107,7 +117,7 @@ def test_a_gpu_that_is_not_ours_to_give_is_not_listed(other):
 
 
 def test_a_gpu_that_has_lost_its_driver_stays_as_unhealthy():
-    assert offer(gpu(0, driver=None, reason="unbound"), gpu(1)) == {"gpu": ["!GPU-0", "GPU-1"]}
+    assert offer(gpu(0, driver=None), gpu(1)) == {"gpu": ["!GPU-0", "GPU-1"]}
 
 
 def test_indexes_count_the_gpus_that_nvml_sees():
@@ -131,6 +141,6 @@ def test_a_gpu_rebound_under_a_pod_goes_to_nobody_else(driver, held_as, expected
 
 
 def test_the_node_is_not_ready_before_there_is_anything_to_register():
-    [problem] = build(gpu(0, facts=None, pending=True))[1]
+    [problem] = build(gpu(0, facts=None, nvml=NvmlState.FIRST_QUERY))[1]
     assert problem.blocking
-    assert problems(gpu(0, facts=None, pending=True), gpu(1)) == []
+    assert problems(gpu(0, facts=None, nvml=NvmlState.FIRST_QUERY), gpu(1)) == []

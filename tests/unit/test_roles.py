@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from plugin.config.node_config import Identity, parse_node_config
 from plugin.model.errors import PluginError
-from plugin.model.roles import Identity, Role, parse_node_config
+from plugin.model.roles import Role
 
 H100 = Identity("0000:4a:00.0", ("GPU-5d0c0a3e",), ("NVIDIA H100 80GB HBM3",))
 CONFLICTS = [
@@ -29,6 +30,7 @@ def role(text, **default):
         "gpus:\n- select: %s\n  shares: 8\n",
         "\ufeffgpus:\r\n- select: '%s'\r\n  shares: '8'\r\n",
         'gpus: [{select: ["%s"], shares: 08}]',
+        '{"gpus": [{"select": "%s", "shares": 8.0}]}',
         "gpus:\n\xa0\xa0-\xa0select:\xa0%s\n\xa0\xa0\xa0\xa0shares:\xa08",
         "\ufeff" + json.dumps({"gpus": [{"select": "%s", "shares": 8}]}, indent="\t"),
     ],
@@ -68,7 +70,7 @@ def test_entries_that_conflict_on_one_gpu_are_both_named(first, second):
     assert role(text.replace("4a", "4b")) == role(f"gpus: [{{select: '*', {first}}}]")
 
 
-def test_a_later_entry_can_settle_a_conflict():
+def test_a_later_entry_can_resolve_a_conflict():
     text = "gpus: [{select: '*', shares: 8}, {select: 4a:00.0, shares: disabled, %s}]"
     assert role(text % "passthrough: on-demand") == Role(passthrough="on-demand")
 

@@ -1,4 +1,4 @@
-"""The XID table, the settings that change it, and what lifts a verdict."""
+"""The XID table, the settings that change it, and what lifts a fault."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from plugin.cli.parsing import UsageError
-from plugin.model.xids import TABLE, Action, Checkup, Verdict, classify
+from plugin.model.fault import Fault
+from plugin.model.xids import TABLE, Action, Checkup, classify
 from tests.support.offers import settings
 
 PAGE = (Path(__file__).parents[2] / "docs/health.md").read_text()
-FAULT = Verdict(109, Action.RESET, "then", "boot", serial=1, uptime=1000)
+FAULT = Fault(109, Action.RESET, "then", "boot", serial=1, uptime=1000)
 PROBED = replace(FAULT, energy=9_000_000)
 
 
@@ -51,7 +52,7 @@ def test_xid_actions_beats_every_other_setting_and_refuses_nonsense():
 
 
 @pytest.mark.parametrize(
-    ("verdict", "checkup", "rebound", "lifted"),
+    ("fault", "checkup", "rebound", "lifted"),
     [
         (PROBED, Checkup(energy=9_500_000), False, False),
         (PROBED, Checkup(energy=700_000), False, True),
@@ -67,19 +68,19 @@ def test_xid_actions_beats_every_other_setting_and_refuses_nonsense():
         (FAULT, Checkup(energy=700_000), False, True),
     ],
 )
-def test_what_counts_as_a_reset(verdict, checkup, rebound, lifted):
-    assert (verdict.after(checkup, 1600, rebound=rebound) is None) == lifted
+def test_what_counts_as_a_reset(fault, checkup, rebound, lifted):
+    assert (fault.after(checkup, 1600, rebound=rebound) is None) == lifted
 
 
 def test_a_second_fault_needs_a_reset_of_its_own_and_the_graver_is_shown():
-    lost = Verdict(79, Action.REBOOT, "first", "boot", 1, energy=9_000_000, on_probation=True)
+    lost = Fault(79, Action.REBOOT, "first", "boot", 1, energy=9_000_000, clears_on_probe=True)
     both = lost.joined(FAULT)
     assert "XID 79 at first; reboot" in str(both)
     assert both.after(Checkup(energy=700_000), 1001, rebound=False)
     assert "XID 109" in str(lost.joined(replace(FAULT, boot_id="next")))
 
 
-def test_a_fault_that_a_probe_can_see_neither_lifts_nor_prolongs_a_verdict():
-    both = PROBED.joined(replace(FAULT, xid=154, on_probation=True))
+def test_a_fault_that_a_probe_can_see_neither_lifts_nor_prolongs_an_earlier_one():
+    both = PROBED.joined(replace(FAULT, xid=154, clears_on_probe=True))
     assert both.after(Checkup(energy=9_500_000), 1001, rebound=False)
     assert both.after(Checkup(energy=700_000), 1001, rebound=False) is None

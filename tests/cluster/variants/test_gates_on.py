@@ -199,6 +199,19 @@ def test_case_34_the_mps_pod_is_admitted_and_outlives_the_plugins(kube, node, re
     kube.exec("mps", "sh", "-c", "test -S $CUDA_MPS_PIPE_DIRECTORY/control")
 
 
+def test_b8_a_quota_that_refuses_the_mps_pod_is_named_in_the_workloads_events(node, release):
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "no-more-pods"}}
+    release.kube.apply(quota | {"spec": {"hard": {"pods": "1"}}})
+    try:
+        wait_for(lambda: release.kube.get("quota", "no-more-pods")["status"], "the quota's use")
+        with temporary_namespace() as kube:
+            kube.apply(listed(example(kube, "mps", on=[AT.idle], stay=True)))
+            wait_for(lambda: "exceeded quota: no-more-pods" in kube.events("mps"), "the error")
+            wait_for(lambda: node.hardware.read().gpus[AT.idle].compute_mode == 0, "the undo")
+    finally:
+        release.kube.delete("quota", "no-more-pods")
+
+
 def test_a_fatal_xid_keeps_pods_off_that_gpu_alone_until_a_reset(kube, node, release):
     def tainted():
         devices = (d for item in kube.slices() for d in item["spec"].get("devices", []))

@@ -2,17 +2,18 @@
 
 from msgspec.structs import replace
 
-from plugin.claims import engine
-from plugin.claims.engine import Claims, Prepared
+from plugin.claims import runner
 from plugin.claims.locks import Locks
-from plugin.claims.mig import Partitioner
+from plugin.claims.manager import ClaimManager
 from plugin.claims.specs import KIND
+from plugin.claims.steps.mig import MigStep
+from plugin.dra.driver import PreparedDevice
+from plugin.health.watchers import Watchers
 from plugin.host.sysfs import Sysfs
-from plugin.inventory import inventory
-from plugin.inventory.ledger import Ledger
-from plugin.inventory.watchers import Watchers
+from plugin.inventory import scanner
 from plugin.model.errors import PluginError
 from plugin.model.mig import Placement
+from plugin.state.gpus import GpuStore
 
 
 def _wrap(owner, name):
@@ -33,13 +34,13 @@ def vfio_is_for_ever():
 
 
 def intent_stays_in_memory():
-    Ledger.commit = lambda self, address, edit: self._records.update(
+    GpuStore.commit = lambda self, address, edit: self._gpus.update(
         {address: edit(self.get(address))}
     )
 
 
 def undo_clears_every_instance():
-    @_wrap(Partitioner, "undo")
+    @_wrap(MigStep, "undo")
     def _(original, self, address, change, deadline):
         for instance in self._layout(address, deadline).instances:
             placement = {f: getattr(instance.placement, f) for f in Placement.__struct_fields__}
@@ -48,17 +49,18 @@ def undo_clears_every_instance():
 
 
 def holders_are_not_checked():
-    engine.check_exclusive = lambda *_: None
+    runner.check_exclusive = lambda *_: None
 
 
 def a_record_is_enough():
-    Claims._prepare_again = lambda _self, plan, _deadline: [
-        Prepared(g, [f"{KIND}={plan.claim.ref.uid}-{g.allocation.device}"]) for g in plan.grants
+    ClaimManager._prepare_again = lambda _self, plan, _deadline: [
+        PreparedDevice(d.allocation.parent_request, d.name, [f"{KIND}={plan.uid}-{d.name}"])
+        for d in plan.devices
     ]
 
 
 def unprepare_reads_the_claim():
-    @_wrap(Claims, "unprepare")
+    @_wrap(ClaimManager, "unprepare")
     def _(original, self, uid, deadline):
         if plan := self._store.get(uid):
             self._fetch(plan.claim.ref, deadline)
@@ -72,21 +74,21 @@ def one_lock_for_the_node():
 
 
 def faults_are_not_published():
-    @_wrap(inventory, "offer")
-    def _(original, gpu, *arguments, **options):
-        return original(replace(gpu, verdict=None), *arguments, **options)
+    @_wrap(scanner.Scanner, "_observe")
+    def _(original, self, card):
+        return replace(original(self, card), fault=None)
 
 
 def mig_excludes_passthrough():
-    @_wrap(Partitioner, "apply")
+    @_wrap(MigStep, "apply")
     def _(original, self, plan, deadline):
-        switched = any(gpu.switch for gpu in self._inventory.snapshot.gpus.values())
-        if switched and any(grant.dynamic for grant in plan.held):
+        rebound = any(gpu.rebind for gpu in self.inventory.snapshot.gpus.values())
+        if rebound and any(device.dynamic for device in plan.held):
             raise PluginError("dynamic MIG does not go with passthrough")
         original(self, plan, deadline)
 
 
 def idle_gpus_are_watched():
     @_wrap(Watchers, "__init__")
-    def _(original, self, nvml, health, snapshot, _in_use):
-        original(self, nvml, health, snapshot, lambda _gpu: True)
+    def _(original, self, nvml, health, snapshot, _in_use, clock):
+        original(self, nvml, health, snapshot, lambda _gpu: True, clock)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.sim.container import create_container
 from plugin.sim.node import SimNode
 from plugin.sim.sandbox import Sandbox

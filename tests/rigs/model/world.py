@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from plugin.model.claim import ClaimRef
+from plugin.model.claim_ref import ClaimRef
 from plugin.sim.node import SimNode, h100s
 from plugin.sim.sandbox import Sandbox, opaque
 from tests.support.dividing import roles, sliced
