@@ -38,7 +38,7 @@ class DeviceManager:
         """Start or restart. As a kubelet does, it first deletes every plugin's socket."""
         self.stop()
         for socket in self.folder.glob("*.sock"):
-            socket.unlink()
+            socket.unlink(missing_ok=True)  # Its plugin may have removed it meanwhile.
         self.pod_resources.start()
         os.utime(self.pod_resources.path, (0, 0))  # Unlike a real one, it knows its pods at once.
         self.server.start()
