@@ -45,7 +45,7 @@ class DraPlugin:
         self._is_stopped = False
 
     def start(self) -> None:
-        """The sockets come with the first `maintain`."""
+        self.maintain()  # The sockets first: after a restart, pods are waiting for them.
         self._publisher.start()
 
     def wake(self) -> None:
