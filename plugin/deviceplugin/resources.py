@@ -72,7 +72,7 @@ def list_resources(snapshot: Snapshot) -> dict[str, Resource]:
 
 def start_problems(snapshot: Snapshot, resources: Mapping[str, Resource]) -> Iterator[Problem]:
     """The node is not ready while its first resource is still to come."""
-    ours = (g for g in snapshot.gpus.values() if g.role.api == DEVICE_PLUGIN and not g.role.exclude)
+    ours = (g for g in snapshot.gpus.values() if g.role.is_served_by(DEVICE_PLUGIN))
     if not resources and any(gpu.awaits_nvml for gpu in ours):
         message = "NVML has not described any GPU yet"
         yield Problem("NotRegistered", message, blocking=True, expected=True)
@@ -87,7 +87,7 @@ def vfio_resource(gpu: GpuSnapshot) -> str:
 
 
 def _is_for_vms(gpu: GpuSnapshot) -> bool:
-    is_ours = gpu.role.api == DEVICE_PLUGIN and not gpu.role.exclude
+    is_ours = gpu.role.is_served_by(DEVICE_PLUGIN)
     return is_ours and gpu.is_prebound and gpu.role.passthrough != "never"
 
 

@@ -53,7 +53,7 @@ def has_container_units(gpu: GpuSnapshot, gpus: Collection[GpuSnapshot], strateg
 
 def _is_for_containers(gpu: GpuSnapshot) -> bool:
     """A GPU with no driver stays listed, as unhealthy. One on another driver does not."""
-    is_ours = gpu.role.api == DEVICE_PLUGIN and not gpu.role.exclude
+    is_ours = gpu.role.is_served_by(DEVICE_PLUGIN)
     return is_ours and gpu.facts is not None and gpu.binding.driver in (NVIDIA_DRIVER, None)
 
 

@@ -77,7 +77,7 @@ class RoleResolver:
 
     def _in_use(self, gpu: GpuSnapshot, role: Role) -> bool:
         """Whether anyone has the GPU through the API of that role."""
-        if role.api == DEVICE_PLUGIN and not role.exclude:
+        if role.is_served_by(DEVICE_PLUGIN):
             return self._usage.may_be_used(gpu)
         # A change that another part of the plugin owns does not draw its GPU to DRA.
         for change in gpu.changes:

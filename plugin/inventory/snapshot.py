@@ -157,7 +157,7 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def dra_gpus(self) -> list[GpuSnapshot]:
-        return [gpu for gpu in self.gpus.values() if gpu.role.api == DRA and not gpu.role.exclude]
+        return [gpu for gpu in self.gpus.values() if gpu.role.is_served_by(DRA)]
 
     @property
     def devices(self) -> list[Device]:

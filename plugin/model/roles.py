@@ -23,3 +23,6 @@ class Role(Struct, frozen=True, omit_defaults=True):
     @property
     def is_shared(self) -> bool:
         return self.shares != "disabled"
+
+    def is_served_by(self, api: str) -> bool:
+        return self.api == api and not self.exclude
