@@ -161,7 +161,7 @@ class Adoption:
             lasting = [error for error in errors if not isinstance(error, Unavailable)]
             raise (lasting or errors)[0]
         if is_wanted:
-            copies = {a: self._change_log.copy_for(a, plan.owner) for a in plan.addresses}
+            copies = self._change_log.copies_for(plan.addresses, plan.owner)
             self._store.save(replace(plan, phase=Phase.ADOPTED, gpu_copies=copies))
         self._mark(theirs.key(uid), _ADOPTED)
         log.info("adopted the Go driver's claim %s, on %s", uid, ", ".join(map(str, plan.devices)))

@@ -1,6 +1,6 @@
 """Each GPU's list of our changes: who uses them, and how far they have got."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -115,8 +115,11 @@ class ChangeLog:
         edit = _editor(change, lambda last: last if last and last.owners else None)
         self._store.amend(address, edit)
 
-    def copy_for(self, address: str, owner: Owner) -> StoredGpu:
-        """The GPU's record as far as it concerns one owner."""
+    def copies_for(self, addresses: Iterable[str], owner: Owner) -> dict[str, StoredGpu]:
+        """Each GPU's record as far as it concerns one owner."""
+        return {address: self._copy_for(address, owner) for address in sorted(addresses)}
+
+    def _copy_for(self, address: str, owner: Owner) -> StoredGpu:
         gpu = self._store.get(address)
         own = (replace(c, owners=(owner,)) for c in gpu.changes if c.is_owned_by(owner.id))
         return replace(gpu, changes=tuple(own), fault=None, unknown_leftovers=())

@@ -198,7 +198,7 @@ class ClaimManager:
             self._inventory.wake()
             for address in plan.addresses:  # Or a short delay of NVML's would undo it all.
                 self._inventory.wait_for_gpu(address, deadline)
-            copies = {a: self._changes.copy_for(a, plan.owner) for a in sorted(plan.addresses)}
+            copies = self._changes.copies_for(plan.addresses, plan.owner)
             phase = Phase.ADOPTED if plan.phase == Phase.ADOPTED else Phase.PREPARED
             plan = replace(plan, phase=phase, gpu_copies=copies)
         if plan != self._store.get(plan.uid):
