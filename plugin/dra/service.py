@@ -44,26 +44,16 @@ class DraService:
     def NodePrepareResources(
         self, request: pb.NodePrepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodePrepareResourcesResponse:
-        answers = _each(
-            self._driver.name,
-            "prepare",
-            self._prepare,
-            pb.NodePrepareResourceResponse,
-            request.claims,
-            context,
+        answers = self._each(
+            "prepare", self._prepare, pb.NodePrepareResourceResponse, request.claims, context
         )
         return pb.NodePrepareResourcesResponse(claims=answers)
 
     def NodeUnprepareResources(
         self, request: pb.NodeUnprepareResourcesRequest, context: grpc.ServicerContext
     ) -> pb.NodeUnprepareResourcesResponse:
-        answers = _each(
-            self._driver.name,
-            "unprepare",
-            self._unprepare,
-            pb.NodeUnprepareResourceResponse,
-            request.claims,
-            context,
+        answers = self._each(
+            "unprepare", self._unprepare, pb.NodeUnprepareResourceResponse, request.claims, context
         )
         return pb.NodeUnprepareResourcesResponse(claims=answers)
 
@@ -85,31 +75,30 @@ class DraService:
         self._driver.unprepare(ref, deadline)
         return pb.NodeUnprepareResourceResponse()
 
+    def _each(
+        self,
+        operation: str,
+        act: Callable[[ClaimRef, Deadline], Answer],
+        answer_type: type[Answer],
+        claims: Iterable[pb.Claim],
+        context: grpc.ServicerContext,
+    ) -> dict[str, Answer]:
+        deadline = Deadline(min(context.time_remaining(), KUBELET_SECONDS) * _OUR_SHARE)
+        refs = {claim.uid: ClaimRef(claim.namespace, claim.name, claim.uid) for claim in claims}
 
-def _each(
-    driver: str,
-    operation: str,
-    act: Callable[[ClaimRef, Deadline], Answer],
-    answer_type: type[Answer],
-    claims: Iterable[pb.Claim],
-    context: grpc.ServicerContext,
-) -> dict[str, Answer]:
-    deadline = Deadline(min(context.time_remaining(), KUBELET_SECONDS) * _OUR_SHARE)
-    refs = {claim.uid: ClaimRef(claim.namespace, claim.name, claim.uid) for claim in claims}
+        def answer(ref: ClaimRef) -> Answer:
+            with logs.context(claim=str(ref), uid=ref.uid):
+                try:
+                    with _measured(self._driver.name, operation):
+                        return act(ref, deadline)
+                except PluginError as error:
+                    log.warning("cannot %s: %s", operation, error)
+                    return answer_type(error=f"claim {ref}: {error}")
+                except Exception as error:
+                    log.exception("cannot %s", operation)
+                    return answer_type(error=f"claim {ref}: {error!r}; see the log of gpu-dra")
 
-    def answer(ref: ClaimRef) -> Answer:
-        with logs.context(claim=str(ref), uid=ref.uid):
-            try:
-                with _measured(driver, operation):
-                    return act(ref, deadline)
-            except PluginError as error:
-                log.warning("cannot %s: %s", operation, error)
-                return answer_type(error=f"claim {ref}: {error}")
-            except Exception as error:
-                log.exception("cannot %s", operation)
-                return answer_type(error=f"claim {ref}: {error!r}; see the log of gpu-dra")
-
-    return dict(zip(refs, in_parallel(answer, refs.values()), strict=True))
+        return dict(zip(refs, in_parallel(answer, refs.values()), strict=True))
 
 
 @cache
