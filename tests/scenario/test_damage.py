@@ -4,13 +4,13 @@ import json
 import shutil
 import signal
 import threading
-import zlib
 
 import grpc
 import pytest
 
 from tests.support.dividing import refusal
 from tests.support.kinds import KINDS, Scene
+from tests.support.records import write_record
 
 DAMAGE = {
     "empty": lambda _data: b"",
@@ -103,7 +103,7 @@ def test_case_10_and_case_12_every_kind_outlives_a_rollback_a_wipe_and_a_reboot(
     sandbox.stop(signal.SIGKILL)
     for path in sandbox.data_dir.glob("[cg]*/**/*.json"):
         body = json.dumps(as_another_release(json.loads(path.read_bytes())["record"]), indent=1)
-        path.write_text(f'{{"version":1,"crc32":{zlib.crc32(body.encode())},"record":{body}}}')
+        write_record(path, body.encode())
     sandbox.api.stop()
     shutil.rmtree(sandbox.cdi_dir)
     scene.start()

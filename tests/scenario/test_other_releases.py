@@ -2,7 +2,6 @@
 
 import json
 import signal
-import zlib
 
 import pytest
 
@@ -11,13 +10,14 @@ from plugin.sim.node import h100s
 from tests.support.device_plugin import GPU, launch, uuids, wait_for_offer, wait_for_readyz
 from tests.support.dividing import hardware, mps, sliced, wait_for_event
 from tests.support.kinds import Scene
+from tests.support.records import write_record
 from tests.support.steps import Steps
 
 
 def edit_record(path, edit):
     edit(record := json.loads(path.read_bytes())["record"])
     body = json.dumps(record).encode()
-    path.write_bytes(b'{"version":1,"crc32":%d,"record":%s}' % (zlib.crc32(body), body))
+    write_record(path, body)
 
 
 @pytest.mark.parametrize("namespace", [None, "gpu-dra"])

@@ -7,12 +7,12 @@ another.
 import json
 import re
 import shutil
-import zlib
 from pathlib import Path
 
 from plugin.model.claim_ref import ClaimRef
 from tests.support.health import alter, wait_for_xids
 from tests.support.kinds import Scene
+from tests.support.records import write_record
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/state-v1"
 KINDS = (
@@ -45,7 +45,7 @@ def install_fixture(scene):
         body = path.read_bytes().partition(b'"record":')[2][:-1]
         if b'"serial"' in body:
             body = re.sub(rb'"serial":\d+', b'"serial":%d' % serial, body)
-            path.write_bytes(b'{"version":1,"crc32":%d,"record":%s}' % (zlib.crc32(body), body))
+            write_record(path, body)
     return [
         ClaimRef(**json.loads(p.read_bytes())["record"]["claim"]["ref"]) for p in boot.iterdir()
     ]

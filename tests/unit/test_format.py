@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import msgspec
@@ -22,6 +21,7 @@ from plugin.model.roles import Role
 from plugin.state import format
 from plugin.state.codec import GpuCodec
 from plugin.state.gpus import GpuStore
+from tests.support.records import write_record
 from tests.support.toys import Fabric, Led
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/state-v1"
@@ -45,7 +45,7 @@ def store(folder, *more_kinds, boot=BOOT):
 def write(path, record):
     body = json.dumps(record).encode()
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(b'{"version":1,"crc32":%d,"record":%s}' % (zlib.crc32(body), body))
+    write_record(path, body)
 
 
 def test_opening_version_1_rewrites_no_file(tmp_path):
