@@ -1,4 +1,4 @@
-"""`nvidia-device-plugin`."""
+"""`nvidia-device-plugin`: runs the daemon without DRA, under that program's flags."""
 
 from dataclasses import replace
 

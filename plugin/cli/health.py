@@ -1,4 +1,4 @@
-"""`gpu-dra health clear`."""
+"""`gpu-dra health clear`: puts GPUs that a fault has withdrawn back on offer."""
 
 import msgspec
 
